@@ -1,0 +1,1 @@
+"""Loading and capture of models, and reading of data."""

@@ -1,0 +1,36 @@
+"""What a compiled model takes as input."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel, ConfigDict
+
+from cimc.errors import CimcError
+
+
+class InputSpec(BaseModel):
+    """One tensor input: its name, its NumPy dtype, the shape it was captured at, and the sizes it may take."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    dtype: str = "float32"
+    shape: tuple[int, ...]
+    free: dict[int, tuple[int, int | None]] = {}  # axis -> least and greatest size; other axes are fixed
+
+    def pattern(self) -> str:
+        """The shape, with `?` for a free axis."""
+        return "[" + ",".join("?" if axis in self.free else str(size) for axis, size in enumerate(self.shape)) + "]"
+
+    def check(self, shape: Sequence[int]) -> None:
+        """Refuse a shape that the model does not take."""
+        given = f"input {self.name} has shape {list(shape)}"
+        fixed = [axis for axis in range(len(self.shape)) if axis not in self.free]
+        if len(shape) != len(self.shape) or any(shape[axis] != self.shape[axis] for axis in fixed):
+            raise CimcError(
+                f"{given}, and the model takes {self.pattern()}",
+                "put the batch first and channels before height and width, or compile for this shape",
+            )
+        for axis, (least, greatest) in self.free.items():
+            if shape[axis] < least or (greatest is not None and shape[axis] > greatest):
+                sizes = f"{least} or more" if greatest is None else f"{least} to {greatest}"
+                raise CimcError(f"{given}, and axis {axis} must be {sizes}", "compile the model for this shape")
