@@ -1,0 +1,142 @@
+"""Folders of pictures, with or without one subfolder for each class."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from cimc.errors import CimcError, first_line, suggest
+from cimc.inputs import InputSpec
+from cimc.preprocessing import Preprocessing, Resize
+
+_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by number of channels
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and path.is_file()
+
+
+def read_pictures(
+    paths: Sequence[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """All pictures as one uint8 NCHW array, and their classes if they lie in subfolders."""
+    files: list[tuple[Path, str | None]] = []
+    folders: set[str] = set()
+    for path in paths:
+        subfolders = [entry for entry in _entries(path) if entry.is_dir()]
+        found: list[tuple[Path, str | None]] = [(file, sub.name) for sub in subfolders for file in _pictures(sub)]
+        if found:
+            folders.update(sub.name for sub in subfolders)
+        found += [(file, None) for file in (_entries(path) if path.is_dir() else [path]) if is_picture(file)]
+        if not found:
+            raise CimcError(f"{path} holds no pictures", "give a folder of PNG or JPEG files, or name the data files")
+        files += found
+    loose = [file for file, folder in files if folder is None]
+    if loose and folders:
+        raise CimcError(f"{loose[0]} has no class, and other pictures do", "move it into the subfolder of its class")
+    numbers = _number_classes(paths[0], sorted(folders), preprocessing.classes) if folders else None
+
+    pictures = [file for file, _ in files]
+    name, (channels, height, width) = _layout(paths[0], pictures, specs, preprocessing)
+    pixels = np.empty((len(pictures), channels, height, width), np.uint8)
+    for index, file in enumerate(pictures):
+        with _opened(file) as stored:
+            if stored.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+                raise CimcError(f"{file} has more than 8 bits a pixel", "scale the data and save it as a float .npz")
+            picture = _fit(
+                ImageOps.exif_transpose(stored).convert(_MODES[channels]), height, width, preprocessing.resize
+            )
+        pixels[index] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+    return {name: pixels}, None if numbers is None else np.array([numbers[str(folder)] for _, folder in files])
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds, less what file managers and notebooks leave in it."""
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "__pycache__"))]
+
+
+def _pictures(folder: Path) -> Iterator[Path]:
+    for entry in _entries(folder):
+        if is_picture(entry):
+            yield entry
+        else:
+            yield from _pictures(entry)
+
+
+def _number_classes(root: Path, folders: list[str], classes: Sequence[str]) -> dict[str, int]:
+    known = {name.casefold(): number for number, name in enumerate(classes)}
+    if all(folder.casefold() in known for folder in folders):
+        return {folder: known[folder.casefold()] for folder in folders}
+    by_order = {folder: number for number, folder in enumerate(folders)}
+    if all(folder.isdecimal() for folder in folders):
+        by_value = {folder: int(folder) for folder in folders}
+        values = sorted(by_value.values())
+        complete = values in (list(range(len(values))), list(range(1, len(values) + 1)))
+        if complete and by_value != by_order and len(classes) <= len(folders):
+            folder = next(folder for folder in folders if by_value[folder] != by_order[folder])
+            raise CimcError(
+                f"{root}: subfolder {folder} may be class {by_value[folder]}, or {by_order[folder]} by sorted order",
+                "number the subfolders from 0 with equally many digits (00, 01, ...), as the model counts its classes",
+            )
+        return by_value
+    if {"train"} < set(folders) <= {"train", "val", "valid", "validation", "test"}:
+        raise CimcError(f"{root} holds splits, not classes", f"give one of them, such as {root / 'train'}")
+    if classes and (len(folders) != len(classes) or any(folder.casefold() in known for folder in folders)):
+        folder = next(folder for folder in folders if folder.casefold() not in known)
+        raise CimcError(
+            f"{root}: subfolder {folder} is not one of the model's {len(classes)} classes",
+            f"name subfolders by class number or class name; {suggest(folder, classes)}",
+        )
+    return by_order
+
+
+def _layout(
+    root: Path, files: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
+) -> tuple[str, tuple[int, ...]]:
+    """The input's name, and its channels, height and width."""
+    if specs is not None:
+        shape = specs[0].shape
+        if len(specs) != 1 or len(shape) not in (2, 4) or (len(shape) == 4 and shape[1] not in _MODES):
+            takes = ", ".join(f"{spec.name} {spec.pattern()}" for spec in specs)
+            raise CimcError(f"{root} holds pictures, and the model takes {takes}", "save the data as an .npz file")
+        if len(shape) == 4:
+            return specs[0].name, shape[1:]
+    sizes, grey = {}, True
+    for file in files:
+        with _opened(file) as picture:
+            sizes[picture.height, picture.width] = file
+            grey &= picture.mode in ("1", "L", "LA")
+    if preprocessing.resize is None and len(sizes) > 1:
+        first, second, *_ = sizes.values()
+        raise CimcError(
+            f"{first} and {second} differ in size", "give the size to scale them to, such as --input-shape 1,3,224,224"
+        )
+    size = preprocessing.resize.crop if preprocessing.resize else next(iter(sizes))
+    return "x" if specs is None else specs[0].name, (1 if grey else 3, *size)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file) as picture:
+            yield picture
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise CimcError(f"cannot read the picture {file}: {first_line(error)}", "remove or replace it") from None
+
+
+def _fit(picture: Image.Image, height: int, width: int, resize: Resize | None) -> Image.Image:
+    if picture.size == (width, height) and (resize is None or resize.crop != (height, width)):
+        return picture
+    if resize is None or resize.crop != (height, width):
+        return ImageOps.fit(picture, (width, height), Image.Resampling.BILINEAR)
+    if isinstance(resize.size, int):
+        shorter = min(picture.size)
+        scaled = (picture.width * resize.size // shorter, picture.height * resize.size // shorter)
+    else:
+        scaled = (resize.size[1], resize.size[0])
+    left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
+    return picture.resize(scaled, resize.resample).crop((left, top, left + width, top + height))
