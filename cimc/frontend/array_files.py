@@ -43,7 +43,10 @@ def read_arrays(path: Path, specs: Sequence[InputSpec] | None) -> tuple[dict[str
 def _read(path: Path) -> Any:
     kind = identify(path)
     if kind is Kind.PICKLE:
-        return load_pickle(path, subject="it")
+        try:
+            return load_pickle(path, subject="it")
+        except CimcError as error:  # its hints are about models
+            raise CimcError(error.message, "save plain tensors: torch.save((inputs, labels), file)") from None
     if kind is Kind.SAFETENSORS:
         return load_safetensors(path, subject="it")[0]
     if kind is not Kind.NUMPY:

@@ -67,7 +67,7 @@ def _pictures(folder: Path) -> Iterator[Path]:
             yield from _pictures(entry)
 
 
-def _number_classes(root: Path, folders: list[str], classes: Sequence[str]) -> dict[str, int]:
+def _number_classes(root: Path, folders: list[str], classes: Sequence[str]) -> dict[str, int] | None:
     known = {name.casefold(): number for number, name in enumerate(classes)}
     if all(folder.casefold() in known for folder in folders):
         return {folder: known[folder.casefold()] for folder in folders}
@@ -83,6 +83,8 @@ def _number_classes(root: Path, folders: list[str], classes: Sequence[str]) -> d
                 "number the subfolders from 0 with equally many digits (00, 01, ...), as the model counts its classes",
             )
         return by_value
+    if len(folders) == 1:  # such as images/: calling it class 0 would give a meaningless accuracy
+        return None
     if {"train"} < set(folders) <= {"train", "val", "valid", "validation", "test"}:
         raise CimcError(f"{root} holds splits, not classes", f"give one of them, such as {root / 'train'}")
     if classes and (len(folders) != len(classes) or any(folder.casefold() in known for folder in folders)):

@@ -32,8 +32,9 @@ def test_a_folder_as_people_have_it(tmp_path):
     assert (x[:, :, 0, 0].tolist(), y.tolist()) == ([[7, 7, 7], [1, 2, 3]], [0, 1])
 
 
-def test_a_flat_folder_gives_its_shape_and_no_labels(tmp_path):
-    draw(tmp_path / "a.png", size=(7, 5))
+@pytest.mark.parametrize("file", ["a.png", "images/a.png"])
+def test_a_folder_without_classes_gives_its_shape_and_no_labels(file, tmp_path):
+    draw(tmp_path / file, size=(7, 5))
     data = load_data([tmp_path], None, RAW)
     assert (data.specs[0].shape, data.labels) == ((1, 1, 5, 7), None)
 

@@ -5,6 +5,7 @@ import pytest
 
 from cimc.errors import CimcError
 from cimc.frontend.data import load_data
+from cimc.frontend.file_kinds import identify
 from cimc.frontend.text_tables import read_rows
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing, Tokenizer
@@ -86,6 +87,12 @@ def test_txt_is_lines_or_windows(tmp_path):
 def test_bad_tables(text, message, tmp_path):
     with pytest.raises(CimcError, match=message):
         load_data([write(tmp_path, "a.csv", text)], None, preprocessing())
+
+
+@pytest.mark.parametrize("read", [read_rows, identify])
+def test_a_path_that_cannot_be_opened(read, tmp_path):
+    with pytest.raises(CimcError, match="cannot read"):
+        read(tmp_path)
 
 
 def test_text_that_does_not_suit_the_model(tmp_path, monkeypatch):

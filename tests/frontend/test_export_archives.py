@@ -102,3 +102,11 @@ def test_other_archives(record, message, tmp_path):
         archive.writestr(record, "")
     with pytest.raises(CimcError, match=message):
         load_model(str(tmp_path / "net.pt2"), zoo={})
+
+
+def test_weights_without_values(exported, tmp_path):
+    path = edited(exported[1], tmp_path, "weights_config.json", '"weight_0"', '"empty"')
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("net/data/weights/empty", "")
+    with pytest.raises(CimcError, match="no values for"):
+        load_model(path, zoo={})
