@@ -1,0 +1,1 @@
+"""The fused array product on NumPy arrays: in C where that was built, and portable with the same bits."""

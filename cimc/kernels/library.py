@@ -1,0 +1,56 @@
+"""The compiled C library, and the choice of kernel path and threads."""
+
+import ctypes
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cimc.errors import CimcError
+
+PATHS = ("portable", "avx2", "avx512")  # in the order of csrc/fused.c
+
+_forced: list[str] = []
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec("cimc.kernels._fused")
+    return ctypes.CDLL(spec.origin) if spec else None
+
+
+@cache
+def available_paths() -> tuple[str, ...]:
+    """The paths that this installation and processor can run, the fastest last. All give the same bits."""
+    library = _library()
+    return PATHS[: library.cimc_best_path() + 1] if library else PATHS[:1]
+
+
+def current_path() -> str:
+    return _forced[-1] if _forced else available_paths()[-1]
+
+
+@contextmanager
+def using_path(path: str) -> Iterator[None]:
+    """Run the kernels on one path, for tests and benchmarks."""
+    if path not in available_paths():
+        raise CimcError(f"the kernel path {path} is not available", "choose from " + ", ".join(available_paths()))
+    _forced.append(path)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def function(name: str, *arguments: Any) -> Any:
+    """A C function of the current path."""
+    found = getattr(_library(), f"cimc_{name}_{current_path()}")
+    found.argtypes, found.restype = arguments, ctypes.c_int64
+    return found
+
+
+def default_threads() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,72 @@
+"""Programming errors and read noise, as every engine draws them."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from cimc.target import AnalogTarget
+
+_GOLDEN = np.uint32(0x9E3779B9)
+_BYTE_SUM_SIGMA = math.sqrt(4 * (256**2 - 1) / 12)
+# Rounding adds a variance of 1/12, which can be taken off the draw as long as sigma spans this many steps.
+_LEAST_STEPS = 0.6
+
+
+@dataclass(frozen=True)
+class ReadNoise:
+    """A counter-based stream: each conversion's noise follows from the seed and from where that conversion is.
+
+    A draw is the centred sum of a hash's four bytes, so it is near normal and ends at 3.45 sigma.
+    """
+
+    sigma: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def drawn(cls, sigma: float, rng: np.random.Generator) -> Self:
+        return cls(sigma, int(rng.integers(2**63)))
+
+    @property
+    def step(self) -> float:
+        return self.sigma / _BYTE_SUM_SIGMA
+
+    def draw(self, ids: np.ndarray, tile: int, pulses: int, columns: int) -> np.ndarray:
+        """The noise of one tile at some positions, as [position, pulse, column]."""
+        keys = _mix(ids.astype(np.uint32) + np.uint32(self.seed % 2**32))
+        keys = _mix(keys + np.uint32(((self.seed >> 32) + tile * int(_GOLDEN)) % 2**32))
+        hashes = _mix(keys[:, None] + np.arange(pulses * columns, dtype=np.uint32) * _GOLDEN)
+        total = sum((hashes >> shift & 255).astype(np.int32) for shift in (0, 8, 16, 24)) - np.int32(510)
+        return (total.astype(np.float32) * np.float32(self.step)).reshape(-1, pulses, columns)
+
+
+def _mix(hashes: np.ndarray) -> np.ndarray:
+    hashes = (hashes ^ hashes >> 16) * np.uint32(0x7FEB352D)
+    hashes = (hashes ^ hashes >> 15) * np.uint32(0x846CA68B)
+    return hashes ^ hashes >> 16
+
+
+def fixed_point(sigma: float, copies: int, target: AnalogTarget) -> tuple[int, int]:
+    """The steps in a cell unit, and the greatest value, of the fixed point that holds noisy cells.
+
+    `sigma` is one cell's error in cell units. Bytes, which multiply twice as fast, serve where they keep it true.
+    """
+    reach = target.cell.largest + 2.5 * sigma
+    steps = 2 ** math.floor(math.log2(127 / reach))
+    if steps >= 1 and steps * sigma / math.sqrt(copies) >= _LEAST_STEPS:
+        return steps, 127
+    greatest = min(2**15 - 1, (2**31 - 1) // (target.largest_partial_sum() // target.cell.largest))
+    return max(1, 2 ** math.floor(math.log2(greatest / reach))), greatest
+
+
+def with_errors(
+    cells: np.ndarray, sigma: float, copies: int, scale: tuple[int, int], rng: np.random.Generator
+) -> np.ndarray:
+    """Cells as programmed, in the fixed point `scale`. Of row copies, each with its own error, this is the mean."""
+    steps, greatest = scale
+    spread = steps * sigma / math.sqrt(copies)
+    if spread >= _LEAST_STEPS:
+        spread = math.sqrt(spread**2 - 1 / 12)
+    errors = np.rint(rng.standard_normal(cells.shape, dtype=np.float32) * np.float32(spread))
+    return np.clip(errors + cells * np.float32(steps), -greatest, greatest).astype(np.int16)

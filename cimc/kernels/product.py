@@ -1,0 +1,44 @@
+"""The array product, on the fastest path that can take it."""
+
+import numpy as np
+
+from cimc.kernels import library, native, portable
+from cimc.kernels.arrays import Arrays, IntegerRescale
+from cimc.kernels.noise import ReadNoise
+from cimc.kernels.patches import Patches
+
+QUIET = ReadNoise()
+
+
+def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise, threads: int) -> np.ndarray:
+    """float32 [position, column]: each tile's accumulator times its `factors[part, column]`, summed."""
+    if _native(patches):
+        return native.weighted(arrays, patches, factors, noise, threads)
+    return portable.weighted(arrays, patches, factors, noise)
+
+
+def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int) -> np.ndarray:
+    """int32 [position, column]: the tiles' accumulators after `rescale`."""
+    if _native(patches):
+        return native.rescaled(arrays, patches, rescale, noise, threads)
+    return portable.rescaled(arrays, patches, rescale, noise)
+
+
+def accumulated(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int) -> np.ndarray:
+    """int32 [position, column]: the plain sum of the tiles' accumulators."""
+    ones, zeros = np.ones((arrays.parts, arrays.columns), np.int32), np.zeros(arrays.columns, np.int64)
+    return rescaled(arrays, patches, IntegerRescale(ones, zeros, zeros, -(2**31), 2**31 - 1), noise, threads)
+
+
+def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, drop_limited: bool = False) -> np.ndarray:
+    """The partial sums before the ADC, and their read noise: float32 [2, position, pulse, part, column].
+
+    This is for a sample of the positions. With `drop_limited`, pulses that the limit cuts count as 0.
+    """
+    if _native(patches):
+        return native.probed(arrays, patches, noise, drop_limited, threads)
+    return portable.probed(arrays, patches, noise, drop_limited)
+
+
+def _native(patches: Patches) -> bool:
+    return library.current_path() != "portable" and patches.codes.itemsize == 1

@@ -1,0 +1,103 @@
+"""How a weight matrix is cut into tiles and cells."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from cimc.target import AnalogTarget
+
+
+class Block(NamedTuple):
+    """The rows and columns of a layer's matrix that go to one array.
+
+    A grouped layer's matrix is block-diagonal. `row_tile` counts the blocks above this one in the same columns.
+    """
+
+    row: int
+    rows: int
+    column: int
+    columns: int
+    row_tile: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One cell of every weight of a block, with its gains."""
+
+    block: Block
+    cell: int
+    part: int  # a column's tiles are numbered row_tile * cells + cell
+    dac_level: int
+    adc_level: int
+    copies: int = 1
+
+    @property
+    def column_slice(self) -> slice:
+        return slice(self.block.column, self.block.column + self.block.columns)
+
+    @property
+    def row_slice(self) -> slice:
+        return slice(self.block.row, self.block.row + self.block.rows)
+
+
+def split_evenly(total: int, limit: int) -> list[tuple[int, int]]:
+    """Start and size of the fewest pieces of at most `limit`, as even as possible with the larger ones first."""
+    count = -(-total // limit)
+    sizes = [total // count + (index < total % count) for index in range(count)]
+    return [(start, end - start) for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget) -> list[Block]:
+    """The blocks of a layer whose `groups` groups each have `rows` rows and `columns` columns."""
+    array = target.array
+    packed = min(array.rows // rows, array.columns // columns, array.max_groups or groups)
+    if packed:
+        return [
+            Block(first * rows, count * rows, first * columns, count * columns, 0)
+            for first, count in split_evenly(groups, packed)
+        ]
+    return [
+        Block(group * rows + row, height, group * columns + column, width, row_tile)
+        for group in range(groups)
+        for row_tile, (row, height) in enumerate(split_evenly(rows, array.rows))
+        for column, width in split_evenly(columns, array.columns)
+    ]
+
+
+def most_copies(block: Block, target: AnalogTarget) -> int:
+    """How many times a block's rows may stand in one array."""
+    fitting = target.array.rows // block.rows
+    return min(fitting, target.array.max_copies or fitting)
+
+
+def split_cells(codes: np.ndarray, weight_bits: int, target: AnalogTarget) -> np.ndarray:
+    """Weight codes as [cell, ...], by sign and magnitude."""
+    codes = codes.astype(np.int16)
+    magnitude, sign = np.abs(codes), np.sign(codes)
+    shifts = range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits)
+    return np.stack([sign * (magnitude >> shift & target.cell.largest) for shift in shifts])
+
+
+def weights_of(block: Block, rows: int) -> tuple[slice, slice]:
+    """Where a block's weights lie in a [column, row] matrix whose groups have `rows` rows each."""
+    first = block.row % rows
+    return slice(block.column, block.column + block.columns), slice(first, first + min(block.rows, rows))
+
+
+def spread(weights: np.ndarray, block: Block) -> np.ndarray:
+    """A block's weights as its [column, row] cells: on the diagonal, where the block packs several groups."""
+    groups = block.rows // weights.shape[1]
+    if groups == 1:
+        return weights
+    cells = np.zeros((groups, block.columns // groups, groups, weights.shape[1]), weights.dtype)
+    cells[np.arange(groups), :, np.arange(groups)] = weights.reshape(groups, -1, weights.shape[1])
+    return cells.reshape(block.columns, block.rows)
+
+
+def diagonal(cells: np.ndarray, groups: int) -> np.ndarray:
+    """The inverse of `spread`."""
+    columns, rows = cells.shape
+    grid = cells.reshape(groups, columns // groups, groups, rows // groups)
+    return grid[np.arange(groups), :, np.arange(groups)].reshape(columns, -1)

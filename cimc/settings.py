@@ -1,0 +1,67 @@
+"""Validated settings files: targets, layer rules and recipes all read this way."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from cimc.errors import CimcError, first_line, suggest
+
+
+class Settings(BaseModel):
+    """A table of a settings file. Unknown keys are refused."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The tables of a TOML file."""
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise CimcError(f"cannot read {path}: {error.strerror}", "check the path") from error
+    except UnicodeDecodeError as error:
+        raise CimcError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise CimcError(f"{path} is not valid TOML: {first_line(error)}", "correct that line") from error
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, table by table."""
+    result = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if nested else value
+    return result
+
+
+def validated(kind: type[S], values: Any, source: str) -> S:
+    """`values` as settings of `kind`, or an error that names the first wrong key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the cause.
+        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        key = ".".join(str(part) for part in fault["loc"])
+        if fault["type"] == "extra_forbidden":
+            hint = suggest(str(fault["loc"][-1]), _table_at(kind, fault["loc"][:-1]).model_fields)
+            raise CimcError(f"{source}: unknown key {key}", hint) from None
+        if fault["type"] == "missing":
+            raise CimcError(f"{source}: {key} is missing", f"add {key}") from None
+        reason = fault["msg"].removeprefix("Value error, ")
+        if isinstance(fault["input"], dict):
+            raise CimcError(f"{source}: {key + ': ' if key else ''}{reason}", "change those values") from None
+        raise CimcError(f"{source}: {key} is {fault['input']!r}: {reason}", f"correct {key}") from None
+
+
+def _table_at(kind: type[BaseModel], path: tuple[int | str, ...]) -> type[BaseModel]:
+    for key in path:
+        if isinstance(key, str) and key in kind.model_fields:
+            annotation = kind.model_fields[key].annotation
+            options = [annotation, *get_args(annotation)]
+            kind = next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), kind)
+    return kind

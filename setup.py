@@ -1,0 +1,22 @@
+"""Builds the C kernel. Everything else is in pyproject.toml."""
+
+import sys
+
+from setuptools import Extension, setup
+
+# With GNU OpenMP the kernel shares torch's thread pool. Apple's compiler ships without OpenMP.
+threads = ["-fopenmp"] if sys.platform == "linux" else []
+
+setup(
+    ext_modules=[
+        Extension(
+            "cimc.kernels._fused",
+            sources=["cimc/kernels/csrc/fused.c"],
+            depends=[f"cimc/kernels/csrc/{name}.h" for name in ("product", "elementwise")],
+            # A fused multiply-add rounds once where the other engines round twice.
+            extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", *threads],
+            extra_link_args=threads,
+            optional=True,
+        )
+    ]
+)
