@@ -1,7 +1,8 @@
 """What a compiled model takes as input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from cimc.errors import CimcError
@@ -34,3 +35,18 @@ class InputSpec(BaseModel):
             if shape[axis] < least or (greatest is not None and shape[axis] > greatest):
                 sizes = f"{least} or more" if greatest is None else f"{least} to {greatest}"
                 raise CimcError(f"{given}, and axis {axis} must be {sizes}", "compile the model for this shape")
+
+
+def check_guess(guessed_scales: Mapping[str, float], inputs: Mapping[str, np.ndarray]) -> None:
+    """Refuse real inputs that lie far from those that calibration had to make up."""
+    for name, guess in guessed_scales.items():
+        scale = root_mean_square(inputs[name])
+        if scale > 3 * guess or 0 < scale < guess / 8:
+            raise CimcError(
+                f"input {name} has a root mean square of {scale:.3g}, and calibration, without data, guessed {guess:.3g}",
+                "compile again with --data, or train the build, which recalibrates it",
+            )
+
+
+def root_mean_square(values: np.ndarray) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))

@@ -106,7 +106,7 @@ class RescaleWidths(Settings):
 class Target(Settings):
     """An integer processor: it has widths and no arrays."""
 
-    name: Annotated[str, Field(pattern=r"^\w[\w .+-]*$", max_length=64)]
+    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f/\\]+$", max_length=200)]  # it becomes part of a folder's name
     description: str = ""
     precision: Precision
 

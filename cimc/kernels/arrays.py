@@ -44,7 +44,9 @@ class Arrays:
         for tile, cells in zip(self.tiles, self.cells, strict=True):
             groups = tile.block.rows // group_rows
             if groups > 1 and not self.target.array.noisy_idle_cells:
-                programmed.append(spread(with_errors(diagonal(cells, groups), sigma, tile.copies, scale, rng), tile.block))
+                programmed.append(
+                    spread(with_errors(diagonal(cells, groups), sigma, tile.copies, scale, rng), tile.block)
+                )
             else:
                 programmed.append(with_errors(cells, sigma, tile.copies, scale, rng))
         return replace(self, cells=programmed, steps=scale[0])

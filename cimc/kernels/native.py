@@ -9,7 +9,7 @@ import numpy as np
 from cimc.kernels import library
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
-from cimc.kernels.patches import Patches
+from cimc.kernels.patches import Patches, runs_of
 
 _WEIGHTED, _RESCALED, _PROBED = range(3)
 _LANES = 16
@@ -92,7 +92,9 @@ def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fie
         "cell_unit": 1 / arrays.steps,
         "read_step": noise.step,
     } | fields
-    job = _Job(**{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()})
+    job = _Job(
+        **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+    )
     if library.function("product", ctypes.POINTER(_Job))(job):
         raise MemoryError("the array kernel could not allocate its buffers")
 
@@ -103,12 +105,12 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
     wide = peak * (1 + arrays.signed) > 128 or any(max(cells.max(), -cells.min()) > 127 for cells in arrays.cells)
     zero_point = peak if arrays.signed and not wide else 0
     kind, per_word = (np.int16, 2) if wide else (np.int8, 4)
-    table, buffers, runs_of = [], [], {}
+    table, buffers, by_rows = [], [], {}
     for tile, cells in zip(arrays.tiles, arrays.cells, strict=True):
         block = tile.block
-        if (block.row, block.rows) not in runs_of:
-            runs_of[block.row, block.rows] = _runs(offsets[tile.row_slice])
-        order, runs = runs_of[block.row, block.rows]
+        if (block.row, block.rows) not in by_rows:
+            by_rows[block.row, block.rows] = runs_of(offsets[tile.row_slice])
+        order, runs = by_rows[block.row, block.rows]
         depth = -(-block.rows // per_word)
         padded = np.zeros((-(-block.columns // _LANES) * _LANES, depth * per_word), kind)
         padded[: block.columns, : block.rows] = cells[:, order]
@@ -120,14 +122,6 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
         gains = (tile.cell * arrays.target.cell.bits, tile.dac_level, tile.adc_level, tile.copies)
         table.append((*pointers, *sizes, *gains))
     return _Packed(np.array(table, np.int64), buffers, wide, zero_point)
-
-
-def _runs(offsets: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
-    """A tile's rows in the order of memory, which a sum is free to take, and their unbroken stretches."""
-    order = slice(None) if (offsets[1:] > offsets[:-1]).all() else np.argsort(offsets)
-    ordered = offsets[order]
-    edges = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1] + 1) + 1, [len(ordered)]])
-    return order, np.stack([ordered[edges[:-1]], edges[1:] - edges[:-1]], axis=1).astype(np.int64)
 
 
 def _aligned(words: np.ndarray) -> np.ndarray:

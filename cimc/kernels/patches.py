@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 SLACK = 64  # elements after the codes: the C kernel reads whole vectors
 
@@ -43,7 +44,18 @@ class Patches:
 
     def matrix(self, positions: slice, rows: slice) -> np.ndarray:
         """A piece of the im2col matrix."""
-        return self.codes[self.bases[positions, None] + self.offsets[rows]]
+        bases, (order, runs) = self.bases[positions], runs_of(self.offsets[rows])
+        pieces = [sliding_window_view(self.codes, length)[bases + offset] for offset, length in runs]
+        ordered = np.concatenate(pieces, axis=1)
+        return ordered if isinstance(order, slice) else ordered[:, np.argsort(order)]
+
+
+def runs_of(offsets: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
+    """The order that puts rows as they lie in memory, and then the offset and length of each unbroken stretch."""
+    order = slice(None) if (offsets[1:] > offsets[:-1]).all() else np.argsort(offsets)
+    ordered = offsets[order]
+    edges = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1] + 1) + 1, [len(ordered)]])
+    return order, np.stack([ordered[edges[:-1]], edges[1:] - edges[:-1]], axis=1).astype(np.int64)
 
 
 def code_type(bits: int, signed: bool) -> type[np.integer]:

@@ -1,0 +1,1 @@
+"""The graph: editing, running, printing, verification and saving."""

@@ -1,0 +1,187 @@
+"""An FX graph with the ops and tensors that it uses."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.node import map_arg
+
+from cimc.errors import CimcError
+from cimc.ir.operators import base_name
+from cimc.ops.base import Op
+from cimc.target import AnalogTarget, Target
+
+Batch = tuple[Tensor, ...]
+# Computes an op's node for all batches at once, from one tuple of arguments a batch.
+Visitor = Callable[[fx.Node, Op, list[tuple[Any, ...]]], list[Any]]
+Kind = TypeVar("Kind", bound=Op)
+
+
+class Stage(IntEnum):
+    """How far the passes have taken a graph."""
+
+    CAPTURED = 0
+    CANONICAL = 1
+    PLANNED = 2
+    QUANTIZED = 3
+    LOWERED = 4
+    TILED = 5
+    FOLDED = 6
+
+
+class Graph(nn.Module):
+    """Takes a flat list of tensors and returns one. It is interpreted, so loading one generates no code.
+
+    `call_module` nodes name entries of `ops`, and `get_attr` nodes those of `tensors`. `node.meta["origin"]` is the
+    user's module that a node came from, and `annotate` adds `shape` and `dtype`.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.stage = Stage.CAPTURED
+        self.fx = fx.Graph()
+        self.ops = nn.ModuleDict()
+        self.tensors = nn.Module()
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        return self.sweep([inputs])[0]
+
+    def sweep(
+        self,
+        batches: Sequence[Batch],
+        visit: Visitor | None = None,
+        observe: Callable[[fx.Node, list[Any]], None] | None = None,
+    ) -> list[list[Tensor]]:
+        """Run node by node over all batches, so that an op can be calibrated on its whole input before it runs."""
+        values: list[dict[fx.Node, Any]] = [{} for _ in batches]
+        inputs = [iter(batch) for batch in batches]
+        readers = {node: len(node.users) for node in self.fx.nodes}
+        for node in self.fx.nodes:
+            args = [tuple(map_arg(node.args, known.__getitem__)) for known in values]
+            if node.op == "output":
+                break
+            if node.op == "placeholder":
+                results = [next(remaining) for remaining in inputs]
+            elif node.op == "get_attr":
+                results = [getattr(self.tensors, node.target)] * len(batches)
+            elif node.op == "call_module":
+                op = self.op(node)
+                results = visit(node, op, args) if visit else [op(*each) for each in args]
+            else:
+                kwargs = [dict(map_arg(node.kwargs, known.__getitem__)) for known in values]
+                if "device" in node.kwargs:
+                    kwargs = [each | {"device": batch[0].device} for each, batch in zip(kwargs, batches, strict=True)]
+                results = [node.target(*each, **named) for each, named in zip(args, kwargs, strict=True)]
+            if observe:
+                observe(node, results)
+            for known, result in zip(values, results, strict=True):
+                known[node] = result
+            for source in node.all_input_nodes:
+                readers[source] -= 1
+                for known in values if not readers[source] else ():
+                    del known[source]
+        return [list(each[0]) for each in args]
+
+    @torch.no_grad()
+    def annotate(self, example: Batch) -> list[Tensor]:
+        """Run one batch, and note each tensor's shape and dtype on its node."""
+
+        def note(node: fx.Node, results: list[Any]) -> None:
+            if isinstance(results[0], Tensor):
+                node.meta.update(shape=tuple(results[0].shape), dtype=results[0].dtype)
+
+        return self.sweep([example], observe=note)[0]
+
+    def analog_target(self) -> AnalogTarget:
+        if not isinstance(self.target, AnalogTarget):
+            raise CimcError(f"{self.target.name} has no arrays", "compile for a target with an [array] table")
+        return self.target
+
+    def op(self, node: fx.Node) -> Op:
+        op = self.ops[str(node.target)]
+        if not isinstance(op, Op):
+            raise TypeError(f"{node.target} is not a cimc op")
+        return op
+
+    def op_of(self, node: fx.Node, kind: type[Kind]) -> Kind | None:
+        """The node's op, if it has one of that kind."""
+        op = self.op(node) if node.op == "call_module" else None
+        return op if isinstance(op, kind) else None
+
+    def calls(self, kind: type[Kind]) -> list[tuple[fx.Node, Kind]]:
+        """The nodes whose op is of a kind, in order."""
+        return [(node, op) for node in self.fx.nodes if (op := self.op_of(node, kind))]
+
+    def every(self, kind: type[Kind]) -> Iterator[Kind]:
+        """The ops of a kind, also those that are only linked to."""
+        return (op for op in self.ops.values() if isinstance(op, kind))
+
+    def key_of(self, op: Op) -> str:
+        return next(key for key, each in self.ops.items() if each is op)
+
+    def add_op(self, op: Op, role: str = "") -> str:
+        """Take ownership of an op, under a key made of its name and role."""
+        key = _free_key(f"{op.name}_{role}" if role else op.name, self.ops)
+        self.ops[key] = op.train(self.training)
+        return key
+
+    def add_tensor(self, name: str, tensor: Tensor) -> str:
+        key = _free_key(name, self.tensors)
+        if isinstance(tensor, nn.Parameter):
+            self.tensors.register_parameter(key, tensor)
+        else:
+            self.tensors.register_buffer(key, tensor)
+        return key
+
+    def call(self, op: Op, args: tuple[Any, ...], before: fx.Node, role: str = "") -> fx.Node:
+        """Add an op, and a node that calls it."""
+        key = self.add_op(op, role)
+        with self.fx.inserting_before(before):
+            node = self.fx.create_node("call_module", key, args, name=key)
+        node.meta["origin"] = op.name
+        return node
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """Give `new` the place of `old`, whose op stays in the graph's keeping."""
+        old.replace_all_uses_with(new)
+        new.meta = old.meta | new.meta
+        self.fx.erase_node(old)
+
+    def prune(self) -> None:
+        """Drop the nodes that no output needs, and the tensors that no node reads."""
+        for node in reversed(self.fx.nodes):
+            if not node.users and node.op not in ("placeholder", "output"):
+                self.fx.erase_node(node)
+        read = {node.target for node in self.fx.nodes if node.op == "get_attr"}
+        for key in self.tensors.state_dict().keys() - read:
+            delattr(self.tensors, key)
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that use a node's values, not just its size."""
+    return [user for user in node.users if base_name(user.target) not in ("sym_size", "sym_numel")]
+
+
+def first_input(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0]
+
+
+def all_outputs(graph: Graph, batches: Sequence[Batch]) -> Tensor:
+    """Every float output over some batches, as one vector."""
+    with torch.no_grad():
+        outputs = [each.flatten() for batch in batches for each in graph(*batch) if each.is_floating_point()]
+    return torch.cat(outputs) if outputs else torch.zeros(0)
+
+
+def _free_key(name: str, owner: nn.Module) -> str:
+    stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "model"
+    stem = "_" * stem[0].isdigit() + stem
+    key, count = stem, 1
+    while hasattr(owner, key):
+        count += 1
+        key = f"{stem}_{count}"
+    return key

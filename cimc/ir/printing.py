@@ -1,0 +1,43 @@
+"""A graph as text. The same graph always prints the same."""
+
+from typing import Any
+
+from torch import fx
+
+from cimc.ir.graph import Graph
+from cimc.ir.operators import name_of
+
+
+def graph_text(graph: Graph) -> str:
+    lines = [f"graph for {graph.target.name}"]
+    for node in graph.fx.nodes:
+        if node.op == "output":
+            lines.append(f"  return {_value(node.args[0])[1:-1]}")
+        elif node.op != "get_attr":
+            lines += _statement(graph, node)
+    return "\n".join(lines) + "\n"
+
+
+def _statement(graph: Graph, node: fx.Node) -> list[str]:
+    arguments = ", ".join([*map(_value, node.args), *(f"{key}={_value(each)}" for key, each in node.kwargs.items())])
+    details: list[str] = []
+    if node.op == "placeholder":
+        call = "input"
+    elif node.op == "call_module":
+        details = graph.op(node).details()
+        call = " ".join([f"{graph.op(node).label()}({arguments})", *details[:1]])
+    else:
+        call = f"{name_of(node.target).removesuffix('.default')}({arguments})"
+    if "shape" in node.meta:
+        call += f" : {str(node.meta['dtype']).removeprefix('torch.')}[{'x'.join(map(str, node.meta['shape']))}]"
+    if node.meta.get("origin"):
+        call += f"  # {node.meta['origin']}"
+    return [f"  %{node.name} = {call}", *(f"      {line}" for line in details[1:])]
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, fx.Node):
+        return f"@{value.target}" if value.op == "get_attr" else f"%{value.name}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_value, value)) + "]"
+    return str(value)

@@ -1,0 +1,148 @@
+"""A model's call and its result, as data, around the flat lists of tensors that a graph takes and returns."""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from cimc.errors import CimcError, suggest
+from cimc.inputs import InputSpec
+
+Constant = bool | int | float | str | None
+_IMPORTABLE = ("torch", "torchvision", "timm", "transformers")  # other classes must be imported by the user
+
+
+class Tree(BaseModel):
+    """Nested tuples, lists and dicts, with a hole for each tensor."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+    kind: Literal["tensor", "constant", "tuple", "list", "dict"]
+    value: Constant = None
+    keys: tuple[Constant, ...] = ()
+    items: tuple["Tree", ...] = ()
+    origin: str | None = None  # "module:Class", for a named tuple, a dataclass or a kind of dict
+
+    @classmethod
+    def of(cls, value: Any, tensors: list[Tensor], where: str) -> "Tree":
+        """The structure of `value`. Its tensors are appended to `tensors`."""
+        kind = type(value)
+        origin = None if kind in (tuple, list, dict) else f"{kind.__module__}:{kind.__qualname__}"
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return cls(kind="tensor")
+        if value is None or isinstance(value, bool | int | float | str):
+            return cls(kind="constant", value=value)
+        if isinstance(value, tuple | list):
+            items = tuple(cls.of(item, tensors, where) for item in value)
+            return cls(kind="tuple" if isinstance(value, tuple) else "list", items=items, origin=origin)
+        if isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+            entries = value if isinstance(value, Mapping) else vars(value)
+            items = tuple(cls.of(item, tensors, where) for item in entries.values())
+            return cls(kind="dict", keys=tuple(entries), items=items, origin=origin)
+        raise CimcError(
+            f"{where} holds a {kind.__name__}, which a graph cannot carry",
+            "use tensors, numbers, strings and None, in tuples, lists, dicts or dataclasses",
+        )
+
+    def fill(self, tensors: Iterator[Tensor]) -> Any:
+        if self.kind == "tensor":
+            return next(tensors)
+        if self.kind == "constant":
+            return self.value
+        items, kind = [item.fill(tensors) for item in self.items], _find_class(self.origin)
+        if self.kind != "dict":
+            named = kind is not None and issubclass(kind, tuple) and hasattr(kind, "_fields")
+            return tuple.__new__(kind, items) if named else tuple(items) if self.kind == "tuple" else items  # type: ignore[type-var]
+        entries: dict[Any, Any] = dict(zip(self.keys, items, strict=True))
+        if kind is None or not dataclasses.is_dataclass(kind):
+            return entries
+        if issubclass(kind, dict):
+            return kind(**entries)
+        record = object.__new__(kind)
+        vars(record).update(entries)
+        return record
+
+    def names(self, stem: str) -> list[str]:
+        """A name for each tensor."""
+        keys = self.keys if self.kind == "dict" else range(len(self.items))
+        inner = (item.names(f"{stem}_{key}" if stem else str(key)) for key, item in zip(keys, self.items, strict=True))
+        return [stem] if self.kind == "tensor" else [name for names in inner for name in names]
+
+    def take(self, value: Any, where: str) -> list[Tensor]:
+        """The tensors of a value that must have this structure."""
+        if self.kind == "tensor" and isinstance(value, Tensor):
+            return [value]
+        if self.kind == "constant" and isinstance(value, Constant) and value == self.value:
+            return []
+        if self.kind in ("tuple", "list") and isinstance(value, tuple | list) and len(value) == len(self.items):
+            return [each for item, part in zip(self.items, value, strict=True) for each in item.take(part, where)]
+        entries = vars(value) if dataclasses.is_dataclass(value) else value
+        if self.kind == "dict" and isinstance(entries, Mapping) and set(entries) == set(self.keys):
+            return [
+                each for key, item in zip(self.keys, self.items, strict=True) for each in item.take(entries[key], where)
+            ]
+        captured = repr(self.value) if self.kind == "constant" else f"a {self.kind}"
+        given = repr(value) if isinstance(value, Constant) else f"a {type(value).__name__}"
+        raise CimcError(
+            f"{where} was {captured} when the model was compiled, and is now {given}",
+            f"pass {where} as it was, or compile again with the new value among the example inputs",
+        )
+
+
+class Signature(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+    positional: tuple[str, ...]  # the names that positional arguments go to
+    arguments: dict[str, Tree]  # as captured; defaults that were left out stand here as constants
+    result: Tree
+    inputs: tuple[InputSpec, ...]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        """A call's tensors, in the graph's order."""
+        if len(args) > len(self.positional):
+            raise CimcError(
+                f"the model takes {len(self.positional)} arguments, not {len(args)}", "leave the others out"
+            )
+        given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)
+        for name in sorted(given.keys() - self.arguments.keys()):
+            hint = f"compile again with it among the example inputs; or {suggest(name, self.arguments)}"
+            raise CimcError(f"the model was compiled without the argument {name}", hint)
+        tensors = []
+        for name, tree in self.arguments.items():
+            if name in given:
+                tensors += tree.take(given[name], name)
+            elif tree.names(name):
+                raise CimcError(f"the input {name} is missing", "pass every tensor that the model was compiled with")
+        for tensor, spec in zip(tensors, self.inputs, strict=True):
+            spec.check(tensor.shape)
+            if spec.dtype == "float32" and not tensor.is_floating_point():
+                raise CimcError(f"input {spec.name} is {tensor.dtype}, not float", "normalise it as the model expects")
+        return tuple(each.to(getattr(torch, spec.dtype)) for each, spec in zip(tensors, self.inputs, strict=True))
+
+    def output_names(self) -> list[str]:
+        names = self.result.names("" if self.result.kind == "dict" else "output")
+        taken = {spec.name for spec in self.inputs}
+        return [f"output_{name}" if name in taken else name for name in names]
+
+
+def _find_class(origin: str | None) -> type | None:
+    module, _, name = (origin or ":").partition(":")
+    package = module.partition(".")[0]
+    if (
+        module not in sys.modules
+        and package in _IMPORTABLE
+        and "__" not in module
+        and importlib.util.find_spec(package)
+    ):
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            return None
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) else None

@@ -1,0 +1,125 @@
+"""Calibration of a layer's gains and row copies on its partial sums."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cimc.kernels import product
+from cimc.kernels.arrays import Arrays
+from cimc.kernels.patches import Patches
+from cimc.kernels.tiling import Tile, most_copies
+from cimc.ops.array_layer import ArrayLayer
+from cimc.target import AnalogTarget
+
+GainRule = Literal["least-error", "maximum"]
+
+_CONVERSIONS = 2**17  # sampled for each tile
+_GRID = 2 ** (np.arange(-1, 21) / 4)  # gains to try, against the one at which the largest sum just fits
+
+
+@torch.no_grad()
+def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule) -> None:
+    """Set every tile's levels from the largest values and, under `least-error`, go on to the least squared error."""
+    if layer.gains is None:
+        return
+    arrays, pins = layer.arrays(), layer.pins
+    size = _CONVERSIONS // (arrays.pulses * max(tile.block.columns for tile in arrays.tiles) * len(inputs))
+    rng, samples, largest = np.random.default_rng(0), [], 0
+    for x in inputs:
+        patches = layer.patches(x)
+        count = len(patches.bases)
+        samples.append(patches.sample(rng.choice(count, min(count, max(size, 1)), replace=False)))
+        largest = max(largest, int(patches.codes.max()), -int(patches.codes.min()))
+    importance = layer.weight_quantizer.step().double()
+    if layer.rescale and layer.rescale.norm:
+        importance = importance * layer.rescale.norm.affine()[0]
+    importance = (importance / importance.abs().max().clamp(min=1e-300)).float().square().cpu()
+    cells = arrays.tiles[-1].cell + 1
+    for index, tile in enumerate(arrays.tiles):
+        search = _TileSearch(arrays, index, samples, importance[tile.column_slice])
+        dac_levels = [pins.dac_level] if pins.dac_level else list(layer.target.dac.levels)
+        adc_levels = np.array([pins.adc_level] if pins.adc_level else layer.target.adc.levels)
+        copies = pins.copies or most_copies(tile.block, layer.target)
+        if rule == "maximum":
+            choice = search.from_maximum(dac_levels, adc_levels, copies, largest)
+        else:
+            choice = search.least_error(dac_levels, adc_levels, [copies] if pins.copies else _fewer(copies))
+        layer.gains.set(tile.cell, index // cells, *choice)
+
+
+def _fewer(copies: int) -> list[int]:
+    """Copies raise the partial sums, so fewer can suit the gain levels better than the most that fit."""
+    return sorted({max(1, round(copies * 2 ** (-step / 4))) for step in range(4 * copies.bit_length())})
+
+
+class _TileSearch:
+    def __init__(self, arrays: Arrays, index: int, samples: list[Patches], importance: Tensor) -> None:
+        self.arrays, self.samples, self.importance = arrays, samples, importance
+        self.target: AnalogTarget = arrays.target
+        tile = arrays.tiles[index]
+        self.tile: Tile = replace(tile, block=tile.block._replace(column=0), part=0, copies=1)
+        self.cells = arrays.cells[index]
+        self.places = 2.0 ** (torch.arange(arrays.pulses) * self.target.dac.bits)
+
+    def sums(self, dac_level: int | None) -> Tensor:
+        """[position, pulse, column] for one copy, over the DAC level; with None, as if no pulse were limited."""
+        target = self.target
+        if dac_level is None:
+            target = target.model_copy(update={"dac": target.dac.model_copy(update={"max_pulse": None})})
+        alone = replace(
+            self.arrays, target=target, tiles=[replace(self.tile, dac_level=dac_level or 1)], cells=[self.cells]
+        )
+        sums = [
+            product.probed(alone, each, product.QUIET, torch.get_num_threads())[0, :, :, 0] for each in self.samples
+        ]
+        return torch.from_numpy(np.concatenate(sums)) / (dac_level or 1)
+
+    def from_maximum(
+        self, dac_levels: list[int], adc_levels: np.ndarray, copies: int, largest: int
+    ) -> tuple[int, int, int]:
+        dac, adc = self.target.dac, self.target.adc
+        digit = max(1, min(largest, 2**dac.bits - 1))
+        dac_level = max((level for level in dac_levels if level * digit <= dac.peak(level)), default=dac_levels[0])
+        peak = max(1.0, self.sums(dac_level).abs().max().item() * dac_level * copies)
+        fitting = adc_levels[adc_levels / adc.divisor * peak <= max(1, adc.codes[1])]
+        return dac_level, int(fitting[-1] if len(fitting) else adc_levels[0]), copies
+
+    def least_error(self, dac_levels: list[int], adc_levels: np.ndarray, copies: list[int]) -> tuple[int, int, int]:
+        """The ADC's error is measured over a range of overall gains, and the two noises add their known variances."""
+        target, ideal = self.target, self.sums(None)
+        if not ideal.any():
+            return dac_levels[0], int(adc_levels[len(adc_levels) // 2]), 1
+        count, level = np.meshgrid(copies, adc_levels, indexing="ij")
+        codes = np.concatenate([each.matrix(slice(None), self.tile.row_slice) for each in self.samples])
+        drive = np.square(codes, dtype=np.float64).sum(1).mean()
+        programming = (target.noise.programming * target.cell.largest) ** 2 * drive / count
+        unlimited = self._adc_error(ideal, ideal)
+        choices = []
+        for dac_level in dac_levels:
+            adc_error = self._adc_error(self.sums(dac_level), ideal) if target.dac.limits(dac_level) else unlimited
+            read = (target.noise.read / (dac_level * count)) ** 2 * self.places.square().sum().item()
+            error = adc_error(dac_level * count * level / target.adc.divisor) + programming + read
+            best = np.unravel_index(error.argmin(), error.shape)
+            choices.append((error[best], (dac_level, int(level[best]), int(count[best]))))
+        return min(choices)[1]
+
+    def _adc_error(self, sums: Tensor, ideal: Tensor) -> Callable[[np.ndarray], np.ndarray]:
+        """The mean squared error of the shift-added codes, as a function of the overall gain."""
+        low, high = self.target.adc.codes
+        gains = _GRID * -low / sums.abs().max().clamp(min=1).item()
+        wanted, weights = self.places @ ideal, self.importance / self.importance.mean().clamp(min=1e-30)
+        errors = [
+            ((self.places @ (sums * gain).round_().clamp_(low, high) / gain - wanted).square_() * weights).mean().item()
+            for gain in gains.tolist()
+        ]
+        curve = np.log(gains), np.log(np.array(errors) + 1e-12)
+        # Below the grid nothing clamps and the rounding error goes as 1/gain². Above it, more gain only does harm.
+        return lambda gain: (
+            np.exp(np.interp(np.log(gain), *curve))
+            * np.maximum(gains[0] / gain, 1) ** 2
+            * np.maximum(gain / gains[-1], 1)
+        )

@@ -1,0 +1,93 @@
+"""The gradients of bit-aligned training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cimc.kernels import product
+from cimc.kernels.arrays import Arrays
+from cimc.kernels.noise import ReadNoise
+from cimc.kernels.patches import Patches
+
+_SAMPLED_CONVERSIONS = 2**16  # a layer and a step; this bounds memory whatever the pulses and tiles
+_LEAST_POSITIONS = 16
+
+
+class GainResiduals:
+    """How the output moves with each tile's log gains, at a sample of the positions.
+
+    With an effective gain g, `d(code / g) / d(log g)` is `p - code / g`, and `-code / g` where the ADC clamps. Read
+    noise joins p after the DAC, and a limited pulse no longer follows it, so the DAC's p leaves both out.
+    """
+
+    def __init__(
+        self, arrays: Arrays, patches: Patches, noise: ReadNoise, units: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        target, positions, threads = arrays.target, len(patches.bases), torch.get_num_threads()
+        size = max(_LEAST_POSITIONS, _SAMPLED_CONVERSIONS // (arrays.pulses * units.size))
+        self.ids = np.arange(positions) if positions <= size else rng.integers(positions, size=size)
+        self.weight = positions / len(self.ids)
+        self.tiles = arrays.tiles
+        sample = patches.sample(self.ids)
+        gain, place = np.zeros((2, *units.shape), np.float32)
+        for tile in arrays.tiles:
+            gain[tile.part, tile.column_slice] = tile.adc_level / target.adc.divisor
+            place[tile.part, tile.column_slice] = 2.0 ** (tile.cell * target.cell.bits)
+        sums, errors = product.probed(arrays, sample, noise, threads)
+        analog = (sums + errors) * gain
+        if any(target.dac.limits(tile.dac_level) for tile in arrays.tiles):
+            sums = product.probed(arrays, sample, noise, threads, drop_limited=True)[0]
+        rounded = np.rint(analog)
+        codes = np.clip(rounded, *target.adc.codes)
+        inside = codes == rounded
+        pulse_places = np.exp2(np.arange(arrays.pulses, dtype=np.float32) * target.dac.bits)
+        self.residuals = [
+            np.einsum("psan,s->pan", driven * inside - codes, pulse_places) * (place * units)
+            for driven in (sums * gain, analog)
+        ]
+
+    def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
+        """For the DAC and the ADC, as [cell, block]. `grad` is the output's, channels last."""
+        rows = grad[np.unravel_index(self.ids, grad.shape[:-1])] if grad.ndim > 1 else grad[None]
+        cells = max(tile.cell for tile in self.tiles) + 1
+        tables = np.zeros((2, *shape), np.float32)
+        for table, residual in zip(tables, self.residuals, strict=True):
+            by_column = np.einsum("pan,pn->an", residual, rows.cpu().numpy())
+            for index, tile in enumerate(self.tiles):
+                table[tile.cell, index // cells] = by_column[tile.part, tile.column_slice].sum() * self.weight
+        return list(torch.from_numpy(tables).to(grad.device))
+
+
+class ChipProduct(torch.autograd.Function):
+    """Forward, what the chip computed. Backward, the plain product's gradients and those of the gains.
+
+    Each of the S slices returns 1/S of the gradient relative to its place value, and those shares add up to the
+    gradient of the plain product, so no slice is kept.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        filters: Tensor,
+        log_dac: Tensor,
+        log_adc: Tensor,
+        compute: Callable[[], Tensor],
+        plain_gradients: Callable[..., tuple],
+        residuals: GainResiduals | None,
+        channel_axis: int,
+    ) -> Tensor:
+        ctx.save_for_backward(x, filters)
+        ctx.parts = plain_gradients, residuals, channel_axis, log_dac.shape
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plain_gradients, residuals, channel_axis, shape = ctx.parts
+        gains = residuals.gradients(grad.movedim(channel_axis, -1), shape) if residuals else (None, None)
+        with torch.autocast(grad.device.type, enabled=False):
+            plain = plain_gradients(grad, *ctx.saved_tensors, ctx.needs_input_grad[:2])
+        return *plain, *gains, None, None, None, None

@@ -1,0 +1,102 @@
+"""The quantizer of an activation or of a layer's weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from cimc.ops.base import Op, span
+from cimc.ops.ranges import channel_ranges, tensor_range
+from cimc.ops.rounding import RoundToSteps
+from cimc.target import code_range
+
+_LOG_LIMIT = 40.0  # products of two steps stay inside float32
+_TRACKED = 2**16  # elements of a batch that the moving average looks at
+
+
+@dataclass(eq=False, repr=False)
+class Quantizer(Op):
+    """Rounds to codes and returns them in real units, as `code * step`.
+
+    `log_step` is a scalar for an activation, and has one entry an output channel for weights.
+    """
+
+    kind = "quantize"
+
+    name: str
+    log_step: nn.Parameter
+    bits: int
+    signed: bool = True
+    rectified: bool = False  # a ReLU comes before it or was absorbed, so it is unsigned whatever the data
+    feeds_host: bool = False  # float operators read its output, not layers alone
+    noise: float = 0.0  # the programming error of a weight, as a share of the range
+
+    def __post_init__(self) -> None:
+        # A trainer sets these, and they are not saved with the graph.
+        self.momentum: float | None = None  # where set, a moving average of the range drives the step
+        self.redirection = 0.0  # λ·α
+        self.beta = 1.0
+        self.rounds = True  # off, it only clamps
+
+    @property
+    def codes(self) -> tuple[int, int]:
+        return code_range(self.bits, self.signed)
+
+    def step(self) -> Tensor:
+        # Through float64, so that every maths library rounds to the same float32.
+        return self.log_step.double().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp().float()
+
+    def step_for(self, x: Tensor) -> Tensor:
+        """The step, shaped to divide `x`; without a gradient while the moving average drives it."""
+        step = self.step() if self.momentum is None else self.step().detach()
+        return step.view(-1, *[1] * (x.ndim - 1)) if step.ndim else step
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if self.training and self.momentum is not None:
+            self._track(x.detach(), self.momentum)
+        step, (low, high) = self.step_for(x), self.codes
+        if not self.rounds:
+            return torch.clamp(x, low * step, high * step)
+        return RoundToSteps.apply(x, step, low, high, self.redirection, self.beta)
+
+    @torch.no_grad()
+    def calibrate(self, values: Sequence[Tensor]) -> None:
+        """Take the sign and the range that suit `values`."""
+        if not self.log_step.ndim:
+            least, greatest = min(each.min().item() for each in values), max(each.max().item() for each in values)
+            self.signed = not self.rectified and (least < 0 or greatest == 0)
+        self._set_range(self._best_range(values))
+
+    def set_bits(self, bits: int) -> None:
+        """Change the width in place. A moving average keeps its range, and a trained step scales by a power of two."""
+        largest, dropped = self.codes[1], self.bits - bits
+        self.bits = bits
+        self.log_step.data += dropped * math.log(2) if self.momentum is None else math.log(largest / self.codes[1])
+
+    def _best_range(self, values: Sequence[Tensor]) -> Tensor:
+        if self.log_step.ndim:
+            best = channel_ranges(values[0], self.codes[1], self.noise)
+        else:
+            best = tensor_range(values, self.codes[1], self.signed).to(self.log_step.device)
+        if not best.any():
+            return self.step().detach() * self.codes[1]
+        # An all-zero channel still gets the cells' errors, which the finest step keeps small.
+        return best.where(best > 0, best[best > 0].min())
+
+    def _set_range(self, bound: Tensor) -> None:
+        self.log_step.data.copy_((bound / self.codes[1]).log())
+
+    @torch.no_grad()
+    def _track(self, x: Tensor, momentum: float) -> None:
+        if not self.log_step.ndim and x.ndim:
+            x = x[:: max(1, x.numel() // _TRACKED)]
+        self._set_range(momentum * self.step() * self.codes[1] + (1 - momentum) * self._best_range([x]))
+
+    def type_name(self) -> str:
+        return f"{'i' if self.signed else 'u'}{self.bits}"
+
+    def details(self) -> list[str]:
+        return [f"{self.type_name()} step={span(self.step())}"]

@@ -1,0 +1,95 @@
+"""The integer rescale, into which steps, gains, bias and BatchNorm fold."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cimc.errors import CimcError
+from cimc.kernels.arrays import IntegerRescale
+from cimc.ops.base import Op
+from cimc.ops.host import BatchNorm
+from cimc.ops.quantizer import Quantizer
+from cimc.target import RescaleWidths, code_range
+
+_MOST_SHIFT = 36  # with 24-bit values, the offset stays below 2^61
+
+
+@dataclass(eq=False, repr=False)
+class Rescale(Op):
+    """Takes integers to the codes of `quantizer` or, without one, to fixed point with `fraction_bits`.
+
+    An array layer links to the rescale of its accumulators. As a node of its own, it reads a fixed-point value with
+    `input_fraction_bits`. Training runs the same chain in float, with batch statistics.
+    """
+
+    kind = "rescale"
+
+    name: str
+    widths: RescaleWidths
+    norm: BatchNorm | None = None
+    quantizer: Quantizer | None = None
+    fraction_bits: int = 0
+    input_fraction_bits: int | None = None
+
+    def in_float(self, x: Tensor) -> Tensor:
+        x = self.norm.normalized(x) if self.norm else x
+        return self.quantizer(x) if self.quantizer else x
+
+    def step(self) -> float:
+        """The real value of one unit of the output."""
+        return self.quantizer.step().item() if self.quantizer else 2.0**-self.fraction_bits
+
+    @torch.no_grad()
+    def folded(self, units: Tensor, bias: Tensor | None = None) -> IntegerRescale:
+        """The integers for inputs that are worth `units[part, channel]` each, from the parameters as they are now."""
+        offset = units.new_zeros(1) if bias is None else bias.double()
+        if self.norm:
+            scale, shift = self.norm.affine()
+            units, offset = units * scale, offset * scale + shift
+        units, offset = units / self.step(), offset.expand(units.shape[1]) / self.step()
+        if not (units.isfinite().all() and offset.isfinite().all()):
+            raise CimcError(
+                f"{self.name} has a NaN or infinite parameter", "go back to weights from before it diverged"
+            )
+        bits = self.widths.multiplier_bits - 1
+        shift = (bits - torch.frexp(units.abs().amax(0)).exponent).clamp(bits - 30, _MOST_SHIFT)
+        factor = torch.exp2(shift.double())
+        multiplier = (units * factor).round().clamp(1 - 2**bits, 2**bits - 1)
+        offset = (offset * factor).round().clamp(-(2.0**61) * factor.clamp(max=1), 2.0**61 * factor.clamp(max=1))
+        low, high = self.quantizer.codes if self.quantizer else code_range(self.widths.value_bits, signed=True)
+        return IntegerRescale(
+            multiplier.int().cpu().numpy(), offset.long().cpu().numpy(), shift.cpu().numpy(), low, high
+        )
+
+    def own_integers(self) -> IntegerRescale:
+        """The integers of a rescale that is a node of its own."""
+        device = self.norm.running_var.device if self.norm else None
+        return self.folded(
+            torch.full((1, 1), 2.0 ** -(self.input_fraction_bits or 0), dtype=torch.float64, device=device)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return self.in_float(x)
+        integers = (x.detach().float() * 2.0 ** (self.input_fraction_bits or 0)).round_().clamp_(-(2.0**30), 2.0**30)
+        if self.norm:
+            integers = integers.movedim(1, -1)
+        exact = torch.from_numpy(self.own_integers().apply(integers.int().cpu().numpy()[None])).to(x.device)
+        exact = (exact.movedim(-1, 1) if self.norm else exact) * self.step()
+        return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
+
+    def chain(self) -> str:
+        """What it folds and what it yields, for IR text."""
+        result = (
+            self.quantizer.details()[0] if self.quantizer else f"fixed{self.widths.value_bits}.{self.fraction_bits}"
+        )
+        return (f"batch_norm {self.norm.name} " if self.norm else "") + f"-> {result}"
+
+    def details(self) -> list[str]:
+        return [f"fixed{self.widths.value_bits}.{self.input_fraction_bits} {self.chain()}"]
+
+
+def with_gradient(value: Tensor, path: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `path`."""
+    return value + (path - path.detach()) if path.requires_grad else value
