@@ -1,0 +1,48 @@
+"""What a backend is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cimc.target import Target
+
+if TYPE_CHECKING:
+    from cimc.ir.model import CompiledModel
+    from cimc.ops.layer import Layer
+    from cimc.pipeline.manager import Pass
+    from cimc.runtime import Device
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An analog chip of the standard kind. Subclass it to change any step.
+
+    An entry point in the group `cimc.backends` names a function that returns one.
+    """
+
+    target: Target
+    name: str = ""  # of the entry point; the registry fills it in
+
+    def refusal(self, layer: Layer) -> str | None:
+        """Why the chip cannot take a layer, or None where it can."""
+        return None
+
+    def passes(self, standard: list[Pass]) -> list[Pass]:
+        """The passes to run, given the standard ones with the user's options."""
+        return standard
+
+    def emit(self, model: CompiledModel, folder: Path) -> None:
+        """Write the deployment files into an empty folder. The model is in eval mode."""
+        from cimc.emit.onnx_custom import custom_op_model
+        from cimc.emit.program import program_of, write_mapping_table
+
+        program = program_of(model)
+        program.write(folder)
+        write_mapping_table(program.plan, folder / "mapping.csv")
+        (folder / "model.onnx").write_bytes(custom_op_model(model, program).SerializeToString())
+
+    def device(self, seed: int | None) -> Device | None:
+        """The chip's driver, or None for the simulator. A seed asks for one noisy chip, and None for an ideal one."""
+        return None

@@ -1,0 +1,29 @@
+"""An integer processor: quantizers without arrays."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cimc.backends.analog import builtin_target
+from cimc.backends.base import Backend
+
+if TYPE_CHECKING:
+    from cimc.ir.model import CompiledModel
+    from cimc.pipeline.manager import Pass
+
+
+class DigitalBackend(Backend):
+    def passes(self, standard: list[Pass]) -> list[Pass]:
+        from cimc.ir.graph import Stage
+
+        return [each for each in standard if each.leaves <= Stage.QUANTIZED]
+
+    def emit(self, model: CompiledModel, folder: Path) -> None:
+        from cimc.emit.onnx_qdq import qdq_model
+
+        (folder / "model.onnx").write_bytes(qdq_model(model).SerializeToString())
+
+
+def digital() -> Backend:
+    return DigitalBackend(builtin_target("digital"))

@@ -1,0 +1,57 @@
+"""Finds a backend by name, by target file, or for a target."""
+
+import os
+from dataclasses import replace
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from cimc.backends.base import Backend
+from cimc.backends.digital import DigitalBackend
+from cimc.errors import CimcError, first_line, suggest
+from cimc.settings import merged, read_toml
+from cimc.target import AnalogTarget, Target, target_from
+
+TargetLike = str | os.PathLike[str] | Target | Backend
+
+
+def installed_backends() -> list[str]:
+    return sorted(entry_points(group="cimc.backends").names, key=str.casefold)
+
+
+def find_backend(target: TargetLike) -> Backend:
+    """The backend for a name, a TOML file's path, or a target."""
+    if isinstance(target, Backend):
+        return target
+    if isinstance(target, Target):
+        return Backend(target) if isinstance(target, AnalogTarget) else DigitalBackend(target)
+    path = Path(target).expanduser()
+    is_name = isinstance(target, str) and target.casefold() in map(str.casefold, installed_backends())
+    return (
+        _from_file(path) if not is_name and (path.suffix.lower() == ".toml" or path.is_file()) else _named(str(target))
+    )
+
+
+def _named(name: str) -> Backend:
+    known = installed_backends()
+    matches = [each for each in known if each == name] or [each for each in known if each.casefold() == name.casefold()]
+    if not matches:
+        raise CimcError(
+            f"there is no target {name}", f"{suggest(name, known)} (cimc targets lists them; a TOML file works too)"
+        )
+    try:
+        return replace(entry_points(group="cimc.backends")[matches[0]].load()(), name=matches[0])
+    except CimcError:
+        raise
+    except Exception as error:  # a plug-in may raise anything
+        raise CimcError(
+            f"the backend {matches[0]} failed to load: {first_line(error)}", "repair or uninstall its package"
+        ) from error
+
+
+def _from_file(path: Path) -> Backend:
+    values = {"name": path.stem} | read_toml(path)
+    if "base" not in values:
+        return find_backend(target_from(values, str(path)))
+    base = _named(str(values.pop("base")))
+    target = target_from(merged(base.target.model_dump(mode="json", exclude={"description"}), values), str(path))
+    return replace(base, target=target)

@@ -1,0 +1,111 @@
+"""Build folders: writing a compiled model with its deployment files, and loading it again."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load, save
+
+from cimc.backends import Backend, find_backend
+from cimc.errors import CimcError
+from cimc.folders import replacing
+from cimc.formats import read_record, reading, write_record
+from cimc.ir.graph import Stage
+from cimc.ir.model import CompiledModel, Provenance, evaluating
+from cimc.ir.saving import dump_graph, restore_graph
+from cimc.ir.signature import Signature
+from cimc.ops.layer import Layer
+from cimc.summaries import summary
+from cimc.target import AnalogTarget, target_from
+
+TRAINING = "training"  # the folder in a build for its log and its checkpoint
+
+
+def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dict[str, Any]:
+    """Write a build, or replace one as a whole, and return its summary.
+
+    Without `force`, a model that was never trained does not replace a trained build.
+    """
+    folder = Path(folder)
+    owned = check_destination(folder, force or model.provenance.trained)
+    _check_exportable(model)
+    with replacing(folder, owned if model.provenance.trained else [*owned, TRAINING]) as fresh, evaluating(model):
+        backend_of(model).emit(model, fresh)
+        record = {
+            "target": model.graph.target.model_dump(mode="json"),
+            "signature": model.signature.model_dump(),
+            "provenance": model.provenance.model_dump(mode="json"),
+        }
+        for name, graph in (("graph", model.graph), ("float", model.reference)):
+            record[name], tensors = dump_graph(graph)
+            (fresh / f"{name}.safetensors").write_bytes(save(tensors))
+        write_record(fresh / "graph.json", record)
+        written = summary(model) | {"files": sorted([*(each.name for each in fresh.iterdir()), "summary.json"])}
+        write_record(fresh / "summary.json", written)
+    return written
+
+
+def load_build(folder: str | Path) -> CompiledModel:
+    """The compiled model of a build, in eval mode. It needs neither the model's code nor its file."""
+    folder = Path(folder)
+    record = read_record(folder / "graph.json")
+    tensors = {}
+    for name in ("graph", "float"):
+        with reading(folder / f"{name}.safetensors"):
+            tensors[name] = {
+                key: each.clone() for key, each in load((folder / f"{name}.safetensors").read_bytes()).items()
+            }
+    with reading(folder / "graph.json"):
+        target = target_from(record["target"], str(folder / "graph.json"))
+        graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
+        return CompiledModel(
+            graph,
+            reference,
+            Signature.model_validate(record["signature"]),
+            Provenance.model_validate(record["provenance"]),
+        )
+
+
+def backend_of(model: CompiledModel) -> Backend:
+    if model.backend is not None:
+        return model.backend
+    return replace(find_backend(model.provenance.backend or model.graph.target), target=model.graph.target)
+
+
+def check_destination(folder: Path, force: bool) -> list[str]:
+    """Refuse a folder that a build may not replace, and return the files in it that cimc wrote."""
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise CimcError(
+            f"{folder} holds the working directory, so it cannot be replaced",
+            "name a folder below it, or run from outside it",
+        )
+    if folder.is_file():
+        raise CimcError(f"{folder} is a file", "give -o the name of a folder")
+    if not folder.exists() or not any(folder.iterdir()):
+        return []
+    if not ((folder / "summary.json").exists() and (folder / "graph.json").exists()):
+        raise CimcError(f"{folder} is neither empty nor a build", "choose another folder with -o")
+    old = read_record(folder / "summary.json")
+    with reading(folder / "summary.json"):
+        if not force and (old["trained"] or (folder / TRAINING).exists()):
+            raise CimcError(
+                f"{folder} holds a trained model", "choose another folder with -o, or replace it with --force"
+            )
+        return list(old["files"])
+
+
+def _check_exportable(model: CompiledModel) -> None:
+    graph = model.graph
+    if graph.stage < (Stage.FOLDED if isinstance(graph.target, AnalogTarget) else Stage.QUANTIZED):
+        raise CimcError("the model has not been through all the passes", "compile it without stop_after")
+    for _, layer in graph.calls(Layer):
+        for name, quantizer in (("input_bits", layer.source), ("weight_bits", layer.weight_quantizer)):
+            limit = getattr(graph.target.precision, name).max
+            if quantizer and quantizer.bits > limit:
+                raise CimcError(
+                    f"{layer.name} has {name} = {quantizer.bits}, and {graph.target.name} takes at most {limit}",
+                    "run the progressive schedule to its end before exporting",
+                )
+    for name, tensor in graph.state_dict().items():
+        if tensor.isnan().any():
+            raise CimcError(f"{name} holds NaN", "export a checkpoint from before training diverged")

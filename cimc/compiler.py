@@ -1,0 +1,115 @@
+"""From a module to a compiled model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cimc.backends.registry import TargetLike, find_backend
+from cimc.errors import CimcError, suggest
+from cimc.frontend.batches import Data, Labelled, batch_size, calibration_batches, items_of, pieces, split_call
+from cimc.frontend.capture import Capture, capture
+from cimc.frontend.data import Dataset
+from cimc.frontend.examples import example_call
+from cimc.frontend.synthesis import guessed_inputs
+from cimc.inputs import root_mean_square
+from cimc.ir.model import CompiledModel, Provenance
+from cimc.passes.standard import PassOptions, standard_passes
+from cimc.pipeline.manager import Context, Observer, run_passes
+from cimc.pipeline.observers import Dumper, Printer
+from cimc.preprocessing import Preprocessing
+from cimc.progress import Track, silently
+
+
+def compile(
+    module: nn.Module,
+    target: TargetLike,
+    example_inputs: Any = None,
+    data: Data | None = None,
+    *,
+    input_shape: str | Sequence[int] | Sequence[str] | None = None,
+    normalize: str | Preprocessing | None = None,
+    dump_dir: str | Path | None = None,
+    print_after: str | Sequence[str] = (),
+    stop_after: str | None = None,
+    seed: int = 0,
+    observers: Sequence[Observer] = (),
+    track: Track = silently,
+    **options: Any,
+) -> CompiledModel:
+    """Compile a copy of `module` for a target. The result is in the same mode as `module`.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; without it, the first batch of
+    `data` serves. `options` are those of `PassOptions`: weight_bits, input_bits, digital, layers and so on.
+    """
+    if not isinstance(module, nn.Module):
+        raise CimcError(f"cimc.compile takes an nn.Module, not a {type(module).__name__}", "load the model first")
+    for name in options.keys() - PassOptions.__dataclass_fields__.keys():
+        raise CimcError(f"cimc.compile has no option {name}", suggest(name, PassOptions.__dataclass_fields__))
+    backend = find_backend(target)
+    passes = backend.passes(standard_passes(PassOptions(**options), backend.refusal))
+    printed = [print_after] if isinstance(print_after, str) else list(print_after)
+    names = ["capture", *(each.name for each in passes)]
+    for name in sorted({*printed, stop_after or "capture"} - set(names)):
+        raise CimcError(f"{backend.target.name} has no pass {name}", suggest(name, names))
+    preprocessing = Preprocessing().with_normalize(normalize) if isinstance(normalize, str) else normalize
+    provenance = Provenance(
+        name=type(module).__name__, backend=backend.name, preprocessing=preprocessing or Preprocessing()
+    )
+    watching = [*observers, Printer(printed, print), *([Dumper(Path(dump_dir))] if dump_dir else [])]
+    with own_randomness(seed), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        args, kwargs, data = _example(module, example_inputs, data, input_shape)
+        captured = capture(module, args, kwargs, backend.target)
+        sample = _guess(captured, provenance, track) if data is None else calibration_batches(data, captured.signature)
+        batches = [tuple(each.cpu().clone() for each in batch) for batch, _ in sample]
+        context = Context(
+            captured.example,
+            batches,
+            [None if each is None else each.cpu() for _, each in sample],
+            notes=captured.notes,
+        )
+        run_passes(captured.graph, passes[: names.index(stop_after)] if stop_after else passes, context, watching)
+    provenance.notes = context.notes
+    model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
+    model.backend = backend
+    return model.train(module.training)
+
+
+@contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Seed torch, and leave the caller's random state as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _example(
+    module: nn.Module, given: Any, data: Data | None, input_shape: Any
+) -> tuple[Sequence[Any], Mapping[str, Any], Data | None]:
+    """One call's arguments, and the data, which may have been looked into."""
+    if isinstance(given, Mapping):
+        return (), given, data
+    if given is not None:
+        return given if isinstance(given, tuple | list) else (given,), {}, data
+    if data is None or isinstance(data, Dataset):
+        return *example_call(module, input_shape, data), data
+    remaining = iter(items_of(data))
+    first = next(remaining, None)
+    if first is None:
+        raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
+    args, kwargs, _ = split_call(first)
+    return args, kwargs, chain([first], remaining)
+
+
+def _guess(captured: Capture, provenance: Provenance, track: Track) -> list[Labelled]:
+    specs = captured.signature.inputs
+    free = all(0 in spec.free and spec.shape[0] == specs[0].shape[0] for spec in specs)
+    inputs, provenance.calibration = guessed_inputs(captured.graph, captured.example, free, track)
+    floats = {spec.name: each for spec, each in zip(specs, inputs, strict=True) if each.is_floating_point()}
+    provenance.guessed_scales = {name: root_mean_square(np.asarray(each)) for name, each in floats.items()}
+    return list(pieces((inputs, None), specs, batch_size(specs, 64)))

@@ -1,0 +1,1 @@
+"""What a backend writes from a graph: the deployment IR and ONNX."""

@@ -1,0 +1,139 @@
+"""The bodies of the `ai.cimc` operators: the chip's arithmetic in standard ONNX."""
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from cimc.emit.builder import Builder
+from cimc.kernels.patches import Window
+from cimc.kernels.tiling import split_evenly
+from cimc.runtime.program import LayerRecord
+from cimc.target import AnalogTarget, code_range
+
+QUANTIZE_INPUTS = ["x", "step", "low", "high"]
+RESCALE_INPUTS = ["acc", "multiplier", "offset", "shift", "low", "high"]
+PRODUCT_INPUTS = ["codes", "cells", "dac_level", "adc_level", "copies"]
+
+
+def quantize(op: Builder) -> str:
+    return op.Clip(op.Round(op.Div("x", "step")), "low", "high")
+
+
+def rescale(op: Builder) -> str:
+    """`acc` is [part, ..., channel], and the multipliers broadcast against it."""
+    unsigned = {"to": TensorProto.UINT64}
+    left, right = (op.Cast(op.Max(each, 0), **unsigned) for each in (op.Neg("shift"), "shift"))
+
+    def shifted(value: Any, by: Any, direction: str) -> str:
+        return op.Cast(op.BitShift(value, by, direction=direction), to=TensorProto.INT64)
+
+    factor = shifted(np.uint64(1), left, "LEFT")
+    half = op.Div(shifted(np.uint64(1), right, "LEFT"), 2)
+    terms = op.Mul(op.Cast("acc", to=TensorProto.INT64), op.Mul("multiplier", factor))
+    # ONNX shifts only unsigned numbers, so the sum is lifted by 2^62, and what that became is taken off afterwards.
+    lifted = op.Add(op.ReduceSum(terms, [0], keepdims=0), op.Add(op.Add(op.Mul("offset", factor), half), 2**62))
+    result = op.Sub(shifted(op.Cast(lifted, **unsigned), right, "RIGHT"), shifted(np.uint64(2**62), right, "RIGHT"))
+    return op.Clip(op.Cast(result, to=TensorProto.FLOAT), "low", "high")
+
+
+def product(op: Builder, layer: LayerRecord, target: AnalogTarget, dac_levels: set[int]) -> str:
+    """From codes in the layout of the float layer to accumulators as [part, *positions, column].
+
+    `cells` is [group, row, cell × column], and the three tables are [row tile, group, 1, cell × column].
+    """
+    groups, cells = layer.window.groups, target.cells(layer.weight_bits)
+    pulses, heights = (
+        target.pulses(layer.input_bits, layer.signed),
+        [rows for _, rows in split_evenly(layer.rows, target.array.rows)],
+    )
+    codes, index, positions = _addressed(op, layer.window, layer.rows // math.prod(layer.window.kernel) * groups)
+    # A DAC level that never meets the pulse limit only scales the sums, so all such levels share one product.
+    limited = sorted(level for level in dac_levels if target.dac.limits(level))
+    sums = None
+    for level in [None] * (len(limited) < len(dac_levels)) + limited:
+        weight = "dac_level" if level is None else np.int32(0)
+        for each in limited if level is None else [level]:
+            weight = op.Where(op.Equal("dac_level", np.int32(each)), np.int32(level is not None), weight)
+        term = op.Mul(
+            _tile_sums(op, codes, index, _pulse_table(layer, target, level), layer, target, heights),
+            op.Mul(weight, "copies"),
+        )
+        sums = op.Add(sums, term) if sums else term
+    gain = op.Cast(
+        op.Div(op.Cast("adc_level", to=TensorProto.DOUBLE), np.float64(target.adc.divisor)), to=TensorProto.FLOAT
+    )
+    converted = op.Clip(op.Round(op.Mul(op.Cast(sums, to=TensorProto.FLOAT), gain)), *np.float32(target.adc.codes))  # type: ignore[misc, arg-type]
+    by_pulse = op.Reshape(op.Cast(converted, to=TensorProto.INT32), [len(heights), groups, pulses, -1])
+    acc = None
+    for pulse, part in enumerate(op.Split(by_pulse, axis=2, num_outputs=pulses, outputs=pulses)):
+        acc = op.Add(acc, op.Mul(part, np.int32(2 ** (pulse * target.dac.bits)))) if acc else part
+    acc = op.Transpose(
+        op.Reshape(acc, [len(heights), groups, -1, cells, layer.columns // groups]), perm=[0, 3, 2, 1, 4]
+    )
+    if cells > 1:
+        acc = op.Mul(acc, (1 << np.arange(cells, dtype=np.int32) * target.cell.bits).reshape(-1, 1, 1, 1))
+    return op.Reshape(acc, op.Concat([len(heights) * cells], positions, [layer.columns], axis=0))
+
+
+def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | None, str]:
+    """The padded codes as [batch, place, channel], the places as [position, tap], and the shape of the positions."""
+    rank, codes = len(window.kernel), op.Cast("codes", to=TensorProto.INT32)
+    if not rank:
+        return op.Reshape(codes, [1, -1, channels]), None, op.Shape(codes, end=-1)
+    padded = op.Pad(op.Transpose(codes, perm=[0, *range(2, rank + 2), 1]), [0, *window.padding, 0] * 2)
+    index, sizes = op.named(np.zeros((1, 1, 1, 1), np.int64)), [op.Shape(padded, end=1)]
+    for axis, (taps, stride, gap) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
+        size = op.Gather(op.Shape(padded), axis + 1)
+        starts = op.Range(0, op.Sub(size, gap * (taps - 1)), stride)
+        along = op.Add(op.Reshape(starts, [1, -1, 1, 1]), np.arange(taps).reshape(1, 1, 1, -1) * gap)
+        index = op.Reshape(op.Add(op.Mul(index, size), along), [-1, 1, math.prod(window.kernel[: axis + 1]), 1])
+        sizes.append(op.Shape(starts))
+    return op.Reshape(padded, [0, -1, channels]), op.Reshape(index, [0, -1]), op.Concat(*sizes, axis=0)
+
+
+def _pulse_table(layer: LayerRecord, target: AnalogTarget, level: int | None) -> np.ndarray:
+    """[pulse, code], with negative codes counted from the end as Gather does. Without a level, the bare digits."""
+    low, high = code_range(layer.input_bits, layer.signed)
+    codes = np.concatenate([np.arange(high + 1), np.arange(low, 0)])
+    shifts = np.arange(target.pulses(layer.input_bits, layer.signed))[:, None] * target.dac.bits
+    digits = np.abs(codes) >> shifts & 2**target.dac.bits - 1
+    return np.sign(codes) * (np.minimum(digits * level, target.dac.peak(level)) if level else digits)
+
+
+def _tile_sums(
+    op: Builder,
+    codes: str,
+    index: str | None,
+    table: np.ndarray,
+    layer: LayerRecord,
+    target: AnalogTarget,
+    heights: list[int],
+) -> str:
+    """int32 [row tile, group, pulse × position, cell × column]."""
+    zero, groups = -int(table.min()), layer.window.groups
+    # On AVX2, ONNX Runtime's byte product saturates above 128.
+    narrow = table.max() + zero <= 128 and target.cell.bits < 8
+    pulses = op.Gather((table + zero).astype(np.uint8) if narrow else table.astype(np.float64), codes, axis=1)
+    if index:
+        pulses = op.Gather(pulses, index, axis=2)
+    if groups > 1:
+        taps = math.prod(layer.window.kernel)
+        pulses = op.Transpose(op.Reshape(pulses, [-1, taps, groups, layer.rows // taps]), perm=[2, 0, 1, 3])
+    rows = [op.Reshape(pulses, [groups, -1, layer.rows])]
+    cells = ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)]
+    if len(heights) > 1:
+        rows, cells = (
+            op.Split(each[0], heights, axis=axis, outputs=len(heights)) for each, axis in ((rows, 2), (cells, 1))
+        )
+    sums = []
+    for left, right in zip(rows, cells, strict=True):
+        right = op.Squeeze(right, [0]) if groups == 1 else right
+        exact = (
+            op.MatMulInteger(left, right, np.uint8(zero))
+            if narrow
+            else op.Cast(op.MatMul(left, right), to=TensorProto.INT32)
+        )
+        sums.append(op.Unsqueeze(exact, [0]))
+    return op.Concat(*sums, axis=0) if len(sums) > 1 else sums[0]

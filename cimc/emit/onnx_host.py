@@ -1,0 +1,104 @@
+"""The host's operators through torch's ONNX exporter, with an opaque node for each of cimc's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+
+from cimc.emit.builder import Builder
+from cimc.errors import CimcError, first_line
+from cimc.ir.graph import Graph
+from cimc.ir.model import CompiledModel
+from cimc.ir.tracing import quiet_tracing
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.base import Op
+from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
+from cimc.ops.rescale import Rescale
+
+OPSET = 21
+_OPAQUE = "ai.cimc.opaque"
+
+# Writes the nodes of one op, given its key and its input's name, and returns its output's name.
+Expansion = Callable[[Builder, str, str], str]
+
+
+class _Host(nn.Module):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.compiled = graph
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # The clone gives each output a name of its own, even one that is an input or is returned twice.
+        return tuple(each.clone() for each in self.compiled.sweep([inputs], self._visit)[0])
+
+    def _visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
+        key = str(node.target)
+        if isinstance(op, ArrayLayer):
+            return [_opaque(key, args[0], op.output_shape(args[0][0].shape))]
+        if isinstance(op, Quantizer | Rescale):
+            return [_opaque(key, args[0], args[0][0].shape)]
+        if isinstance(op, Layer) and op.weight_quantizer:
+            return [op.product(args[0][0], _opaque(key, (), op.filters().shape), op.bias)]
+        return [op(*args[0])]
+
+
+def _opaque(key: str, inputs: tuple[Tensor, ...], shape: Any) -> Tensor:
+    return torch.onnx.ops.symbolic(f"{_OPAQUE}::Op", inputs, {"key": key}, dtype=torch.float32, shape=shape, version=1)
+
+
+def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
+    """An eval-mode model as ONNX, where `expand` writes each array layer, quantizer, rescale and quantized weight."""
+    proto = _traced(model)
+    nodes = []
+    for index, node in enumerate(proto.graph.node):
+        if node.domain != _OPAQUE:
+            nodes.append(node)
+            continue
+        key = node.attribute[0].s.decode()
+        op = Builder(f"{key}/{index}/")
+        expand(op, key, node.input[0] if node.input else "")
+        op.nodes[-1].output[0] = node.output[0]
+        nodes += op.nodes
+        proto.graph.initializer.extend(op.constants)
+    proto.graph.ClearField("node")
+    proto.graph.node.extend(nodes)
+    # The exporter's notes hold stack traces, with the paths of the machine that compiled.
+    for part in (
+        proto,
+        proto.graph,
+        *proto.graph.node,
+        *proto.graph.input,
+        *proto.graph.output,
+        *proto.graph.initializer,
+    ):
+        part.ClearField("metadata_props")
+    proto.graph.ClearField("value_info")
+    imports = [each for each in proto.opset_import if each.domain != _OPAQUE]
+    proto.ClearField("opset_import")
+    proto.opset_import.extend(imports)
+    proto.producer_name, proto.producer_version = "cimc", ""
+    return proto
+
+
+def _traced(model: CompiledModel) -> onnx.ModelProto:
+    specs = model.signature.inputs
+    example = tuple(torch.ones(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs)
+    free = tuple(dict.fromkeys(spec.free, Dim.AUTO) for spec in specs)
+    try:
+        with quiet_tracing(), torch.no_grad():
+            program = torch.export.export(_Host(model.graph), example, dynamic_shapes=(free,))
+            names = {"input_names": [spec.name for spec in specs], "output_names": model.signature.output_names()}
+            proto = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names).model_proto  # type: ignore[union-attr, arg-type]
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise CimcError(
+            f"ONNX cannot express the model: {first_line(cause)}",
+            "compute that part with other operators, or outside the compiled model",
+        ) from error
+    return proto

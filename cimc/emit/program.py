@@ -1,0 +1,91 @@
+"""The deployment IR of a compiled model, and its weight mapping table."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from cimc.errors import CimcError
+from cimc.ir.mapping import place, schedule
+from cimc.ir.model import CompiledModel
+from cimc.kernels.arrays import IntegerRescale
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.rescale import Rescale
+from cimc.runtime.program import ArrayRecord, LayerRecord, Plan, Program, RescaleRecord, TileRecord
+
+_TABLE = "row rows column columns cell copies dac_level adc_level array_row array_column".split()  # noqa: SIM905
+
+
+def program_of(model: CompiledModel) -> Program:
+    graph, target = model.graph, model.graph.analog_target()
+    place(graph)
+    layers, arrays, rescales, tensors = {}, [], {}, {}
+
+    def add_rescale(rescale: Rescale, integers: IntegerRescale) -> str:
+        key = graph.key_of(rescale)
+        rescales[key] = RescaleRecord(name=rescale.name, low=integers.low, high=integers.high, step=rescale.step())
+        tensors.update({f"{key}.{name}": getattr(integers, name) for name in ("multiplier", "offset", "shift")})
+        return key
+
+    for node, layer in graph.calls(ArrayLayer):
+        if not (layer.rescale and layer.bit_aligned):
+            raise CimcError(f"{layer.name} is not mapped to its arrays", "call cimc.map_to_chip(model, data) after QAT")
+        key, programmed = str(node.target), layer.arrays()
+        layers[key] = LayerRecord(
+            name=layer.name,
+            window=layer.window,
+            rows=layer.rows,
+            columns=layer.columns,
+            input_bits=layer.source.bits,
+            signed=layer.source.signed,
+            weight_bits=layer.weight_quantizer.bits,
+            input_step=layer.source.step().item(),
+            rescale=add_rescale(layer.rescale, layer.integers()),
+        )
+        for index, (tile, cells) in enumerate(
+            zip(programmed.tiles, programmed.cells, strict=True), layer.first_array or 0
+        ):
+            block = tile.block
+            record = TileRecord(
+                layer=key,
+                row=block.row,
+                rows=block.rows,
+                column=block.column,
+                columns=block.columns,
+                groups=-(-block.rows // layer.rows),
+                cell=tile.cell,
+                part=tile.part,
+                dac_level=tile.dac_level,
+                adc_level=tile.adc_level,
+                copies=tile.copies,
+                cells=f"array.{index}.0",
+            )
+            tensors[record.cells] = cells.T.astype(np.int8 if target.cell.bits < 8 else np.int16)
+            arrays.append(ArrayRecord(index=index, chip=index // target.array.per_chip, tiles=(record,)))
+    for _, rescale in graph.calls(Rescale):
+        add_rescale(rescale, rescale.own_integers())
+    plan = Plan(
+        target=target,
+        inputs=model.signature.inputs,
+        outputs=tuple(model.signature.output_names()),
+        preprocessing=model.provenance.preprocessing,
+        guessed_scales=model.provenance.guessed_scales,
+        layers=layers,
+        arrays=tuple(sorted(arrays, key=lambda each: each.index)),
+        rescales=rescales,
+        schedule=tuple(tuple(str(node.target) for node in stage) for stage in schedule(graph)),
+    )
+    return Program(plan, tensors)
+
+
+def write_mapping_table(plan: Plan, path: Path) -> None:
+    """One line a tile."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["chip", "array", "layer", *_TABLE])
+        for array in plan.arrays:
+            for tile in array.tiles:
+                name = plan.layers[tile.layer].name
+                # A spreadsheet would run a name that starts like a formula.
+                text = "'" + name if name.lstrip()[:1] in tuple("=+-@") else name
+                table.writerow([array.chip, array.index, text, *(getattr(tile, field) for field in _TABLE)])

@@ -1,0 +1,72 @@
+"""Replaces a folder in one step, keeping the files that someone else put there."""
+
+import ctypes
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cimc.errors import CimcError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def replacing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
+    """Yield an empty folder that then takes the place of `folder`. Entries not in `owned` carry over."""
+    folder = folder.resolve()
+    fresh = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        fresh.mkdir(parents=True)
+        yield fresh
+        for path in fresh.rglob("*"):
+            _flush(path)
+        if not folder.exists():
+            fresh.rename(folder)
+        else:
+            _carry_over(folder, fresh, owned)
+            _exchange(fresh, folder)
+    except OSError as error:
+        raise CimcError(
+            f"cannot write {folder}: {error.strerror or error}", "free some space, or choose another place with -o"
+        ) from error
+    finally:
+        shutil.rmtree(fresh, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def _carry_over(old: Path, fresh: Path, owned: Collection[str]) -> None:
+    for entry in old.iterdir():
+        if entry.name in owned:
+            continue
+        if (fresh / entry.name).exists():
+            raise CimcError(
+                f"{entry} is in the way, and cimc did not write it", "move it, or choose another folder with -o"
+            )
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, fresh / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, fresh / entry.name, follow_symlinks=False)
+
+
+def _exchange(fresh: Path, folder: Path) -> None:
+    """Swap two folders: atomically on Linux, and elsewhere by renames that never leave the old one deleted."""
+    if sys.platform == "linux":
+        swap = getattr(ctypes.CDLL(None), "renameat2", None)
+        if swap and not swap(_AT_FDCWD, bytes(fresh), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE):
+            return
+    old = folder.rename(fresh.with_suffix(".old"))
+    try:
+        fresh.rename(folder)
+    except OSError:
+        old.rename(folder)
+        raise
+    old.rename(fresh)

@@ -1,0 +1,1 @@
+"""The pass manager, and the observers that print, time and dump."""

@@ -1,0 +1,92 @@
+"""Timing, printing, dumps and reproducers."""
+
+import difflib
+import re
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from torch import Tensor
+
+from cimc.ir.graph import Graph, all_outputs
+from cimc.ir.printing import graph_text
+from cimc.pipeline.manager import Context, Observer
+
+_DUMP_FILE = re.compile(r"\d\d-[\w-]+\.(ir|diff)|errors\.tsv|failed\.ir|reproduce\.sh")
+
+
+class Timer(Observer):
+    """Put it first among the observers, so that their work after a pass is not counted."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._start = time.perf_counter()
+
+    def before(self, name: str, graph: Graph, context: Context) -> None:
+        self._start = time.perf_counter()
+
+    def after(self, name: str, graph: Graph, context: Context) -> None:
+        self.seconds[name] = time.perf_counter() - self._start
+
+
+class Printer(Observer):
+    def __init__(self, names: Collection[str], write: Callable[[str], object]) -> None:
+        self.names, self.write = names, write
+
+    def after(self, name: str, graph: Graph, context: Context) -> None:
+        if name in self.names:
+            self.write(f"# after {name}\n{graph_text(graph)}")
+
+
+class Dumper(Observer):
+    """Writes each pass's IR, its diff from the one before, and the output's error against float."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._texts: list[tuple[str, str]] = []
+        self._errors = ["pass\trelative_error\n"]
+        self._float: Tensor | None = None
+
+    def after(self, name: str, graph: Graph, context: Context) -> None:
+        outputs = all_outputs(graph, context.batches[:1])
+        if self._float is None:
+            self._float = outputs
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for stale in self.folder.iterdir():
+                if _DUMP_FILE.fullmatch(stale.name) and (stale.suffix != ".ir" or _is_dump(stale)):
+                    stale.unlink()
+        error = ((outputs - self._float).norm() / self._float.norm().clamp(min=1e-30)).item()
+        stem, text = (
+            f"{len(self._texts):02}-{name}",
+            f"# after {name}: the output is {error:.3%} from float\n{graph_text(graph)}",
+        )
+        (self.folder / f"{stem}.ir").write_text(text, encoding="utf-8")
+        for old_stem, old in self._texts[-1:]:
+            diff = difflib.unified_diff(old.splitlines(True), text.splitlines(True), f"{old_stem}.ir", f"{stem}.ir")
+            (self.folder / f"{stem}.diff").write_text("".join(diff), encoding="utf-8")
+        self._texts.append((stem, text))
+        self._errors.append(f"{name}\t{error:.6f}\n")
+        (self.folder / "errors.tsv").write_text("".join(self._errors), encoding="utf-8")
+
+
+def _is_dump(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"# "
+
+
+class Reproducer(Observer):
+    """When a pass fails, leaves the IR before it and the command that fails the same way."""
+
+    def __init__(self, make_folder: Callable[[], Path], command: Callable[[str], str] | None = None) -> None:
+        self.make_folder, self.command = make_folder, command
+        self.folder: Path | None = None
+        self._text = ""
+
+    def before(self, name: str, graph: Graph, context: Context) -> None:
+        self._text = f"# before {name}\n{graph_text(graph)}"
+
+    def failed(self, name: str, error: Exception) -> None:
+        self.folder = self.make_folder()
+        (self.folder / "failed.ir").write_text(self._text, encoding="utf-8")
+        if self.command:
+            (self.folder / "reproduce.sh").write_text(f"#!/bin/sh\n{self.command(name)}\n", encoding="utf-8")

@@ -1,0 +1,77 @@
+"""Runs model.onnx, or a part of it, in ONNX Runtime."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from cimc.errors import CimcError, first_line
+from cimc.formats import reading
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model, without following any reference to another file."""
+    with reading(path):
+        try:
+            return onnx.load_model_from_string(path.read_bytes())
+        except DecodeError as error:
+            raise ValueError("it is not an ONNX model") from error
+
+
+def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
+    """The names that a node reads, also from inside its branches."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from inputs_of(inner)
+
+
+class Segment:
+    """The host's nodes between two stages of arrays. Its session is made at the first run, when types are known."""
+
+    def __init__(self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> None:
+        self.model, self.nodes, self.outputs = model, nodes, list(outputs)
+        self._session: Any = None
+
+    def run(self, values: dict[str, Any]) -> dict[str, Any]:
+        if not self.outputs:
+            return {}
+        try:
+            self._session = self._session or self._opened(values)
+            feed = {each.name: values[each.name] for each in self._session.get_inputs()}
+            return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise CimcError(
+                f"ONNX Runtime failed: {first_line(error)}", "check the inputs' sizes and values"
+            ) from error
+
+    def _opened(self, values: dict[str, Any]) -> Any:
+        read = {name for node in self.nodes for name in inputs_of(node)}
+        graph = helper.make_graph(
+            self.nodes,
+            "segment",
+            [_declared(name, values[name]) for name in sorted(read & values.keys())],
+            [helper.make_empty_tensor_value_info(name) for name in self.outputs],
+            [each for each in self.model.graph.initializer if each.name in read],
+        )
+        called = {(node.op_type, node.overload) for node in self.nodes}
+        functions = [each for each in self.model.functions if (each.name, each.overload) in called]
+        part = helper.make_model(
+            graph, opset_imports=self.model.opset_import, functions=functions, ir_version=self.model.ir_version
+        )
+        options = onnxruntime.SessionOptions()
+        # Many sessions take turns: their idle threads must not spin, nor each keep an arena of its own.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_cpu_mem_arena = False
+        options.log_severity_level = 4
+        return onnxruntime.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    if isinstance(value, list):
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)

@@ -1,0 +1,150 @@
+"""The deployment IR: what to program into which array, and what to do with the results."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from safetensors.numpy import load_file, save_file
+
+from cimc.formats import read_record, reading, write_record
+from cimc.inputs import InputSpec
+from cimc.kernels.arrays import IntegerRescale
+from cimc.kernels.patches import Window
+from cimc.preprocessing import Preprocessing
+from cimc.target import AnalogTarget, Bits
+
+DOMAIN = "ai.cimc"  # of the custom operators in model.onnx
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class TileRecord(_Record):
+    """A part of a layer's matrix. Its copies stand one below the other from `array_row`, and get the same inputs."""
+
+    layer: str
+    row: NonNegativeInt
+    rows: PositiveInt
+    column: NonNegativeInt
+    columns: PositiveInt
+    groups: PositiveInt  # along its diagonal; the cells between them are unused
+    cell: NonNegativeInt  # which digit of the weights it holds, from the least significant
+    part: NonNegativeInt  # which row of the rescale's multipliers applies
+    dac_level: PositiveInt
+    adc_level: PositiveInt
+    copies: PositiveInt
+    array_row: NonNegativeInt = 0
+    array_column: NonNegativeInt = 0
+    cells: str  # the key of its [rows, columns] tensor
+
+
+class ArrayRecord(_Record):
+    index: NonNegativeInt
+    chip: NonNegativeInt
+    tiles: tuple[TileRecord, ...]
+
+
+class LayerRecord(_Record):
+    name: str
+    window: Window
+    rows: PositiveInt  # of one group
+    columns: PositiveInt
+    input_bits: Bits
+    signed: bool
+    weight_bits: Bits
+    input_step: float
+    rescale: str
+
+
+class RescaleRecord(_Record):
+    """Its tensors are `KEY.multiplier`, `KEY.offset` and `KEY.shift`."""
+
+    name: str
+    low: int
+    high: int
+    step: float  # the real value of one unit of the result
+
+
+class Encoding(_Record):
+    inputs: Literal["sign-magnitude"] = "sign-magnitude"
+    cells: Literal["differential"] = "differential"
+    conversion: Literal["each-pulse"] = "each-pulse"
+
+
+class Plan(_Record):
+    """program.json. Layers and rescales go by the `key` attribute of their nodes in model.onnx."""
+
+    target: AnalogTarget
+    encoding: Encoding = Encoding()
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[str, ...]
+    preprocessing: Preprocessing
+    guessed_scales: dict[str, float]
+    layers: dict[str, LayerRecord]
+    arrays: tuple[ArrayRecord, ...]
+    rescales: dict[str, RescaleRecord]
+    schedule: tuple[tuple[str, ...], ...]  # stages of layers; a stage needs only those before it
+
+
+@dataclass(frozen=True)
+class Program:
+    plan: Plan
+    tensors: dict[str, np.ndarray]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        record = read_record(folder / "program.json")
+        del record["format"]
+        with reading(folder / "program.json"):
+            plan = Plan.model_validate(record)
+        with reading(folder / "program.safetensors"):
+            program = cls(plan, load_file(folder / "program.safetensors"))
+        with reading(folder / "program.json"):
+            program.check()
+        return program
+
+    def write(self, folder: Path) -> None:
+        write_record(folder / "program.json", self.plan.model_dump(mode="json"))
+        save_file(
+            {key: np.ascontiguousarray(each) for key, each in self.tensors.items()}, folder / "program.safetensors"
+        )
+
+    def tiles(self) -> dict[str, list[tuple[int, TileRecord]]]:
+        """Each layer's tiles, with their arrays."""
+        found: dict[str, list[tuple[int, TileRecord]]] = {key: [] for key in self.plan.layers}
+        for array in self.plan.arrays:
+            for tile in array.tiles:
+                found[tile.layer].append((array.index, tile))
+        return found
+
+    def rescale(self, key: str) -> IntegerRescale:
+        multiplier, offset, shift = (self.tensors[f"{key}.{name}"] for name in ("multiplier", "offset", "shift"))
+        return IntegerRescale(multiplier, offset, shift, self.plan.rescales[key].low, self.plan.rescales[key].high)
+
+    def check(self) -> None:
+        """Raise ValueError for what the target's arrays cannot hold, before any device sees it."""
+        target = self.plan.target
+        if sorted(key for stage in self.plan.schedule for key in stage) != sorted(self.plan.layers):
+            raise ValueError("the schedule does not list each layer once")
+        for key, tiles in self.tiles().items():
+            layer = self.plan.layers[key]
+            covered = np.zeros(self.rescale(layer.rescale).multiplier.shape, int)
+            for index, tile in tiles:
+                cells = self.tensors[tile.cells]
+                fits = (
+                    cells.shape == (tile.rows, tile.columns)
+                    and -target.cell.largest <= cells.min() <= cells.max() <= target.cell.largest
+                    and tile.row + tile.rows <= layer.rows * layer.window.groups
+                    and tile.array_row + tile.rows * tile.copies <= target.array.rows
+                    and tile.array_column + tile.columns <= target.array.columns
+                    and tile.dac_level in target.dac.levels
+                    and tile.adc_level in target.adc.levels
+                )
+                if not fits:
+                    raise ValueError(f"array {index} cannot hold its tile of {layer.name}")
+                covered[tile.part, tile.column : tile.column + tile.columns] += 1
+            if covered.shape[1] != layer.columns or (covered != 1).any():
+                raise ValueError(f"the tiles of {layer.name} do not cover it")

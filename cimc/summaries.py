@@ -1,0 +1,73 @@
+"""What was compiled, as plain data."""
+
+from typing import Any
+
+from cimc.ir.graph import Graph
+from cimc.ir.model import CompiledModel
+from cimc.ir.operators import base_name
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.layer import Layer
+from cimc.target import AnalogTarget
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention", "conv")
+
+
+def summary(model: CompiledModel) -> dict[str, Any]:
+    """The target, the calibration, each layer's placement and widths, and the use of the arrays."""
+    graph, provenance = model.graph, model.provenance
+    layers = [_layer(layer) for _, layer in graph.calls(Layer)]
+    arrays = sum(each["tiles"] for each in layers)
+    analog = graph.target if isinstance(graph.target, AnalogTarget) else None
+    return {
+        "model": provenance.name,
+        "target": graph.target.name,
+        "calibration": provenance.calibration,
+        "trained": provenance.trained,
+        "inputs": {spec.name: f"{spec.dtype}{spec.pattern()}" for spec in model.signature.inputs},
+        "outputs": model.signature.output_names(),
+        "layers": layers,
+        "host_products": _host_products(graph),
+        "arrays": arrays,
+        "chips": -(-arrays // analog.array.per_chip) if analog else 0,
+        "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
+        "notes": list(provenance.notes),
+    }
+
+
+def _layer(layer: Layer) -> dict[str, Any]:
+    tiles, cells = [], 1
+    if isinstance(layer, ArrayLayer):
+        tiles, cells = layer.tiles(), layer.target.array.rows * layer.target.array.columns
+    used = sum(min(tile.block.rows, layer.rows) * tile.block.columns * tile.copies for tile in tiles)
+    return {
+        "name": layer.name,
+        "kind": Layer.label(layer),
+        "placed": "array" if isinstance(layer, ArrayLayer) else "digital",
+        "reason": layer.reason or ("" if isinstance(layer, ArrayLayer) else "the target has no arrays"),
+        "input_bits": layer.source.bits if layer.source else None,
+        "weight_bits": layer.weight_quantizer.bits if layer.weight_quantizer else None,
+        "lgvr": layer.sensitivity,
+        "tiles": len(tiles),
+        "copies": min((tile.copies for tile in tiles), default=0),
+        "array_use": used / (cells * max(len(tiles), 1)),
+        "weights": layer.weight.numel(),
+        "macs": layer.macs,
+    }
+
+
+def _host_products(graph: Graph) -> list[dict[str, str]]:
+    """Products that are not layers, and why the host runs them."""
+    found = []
+    for node in graph.fx.nodes:
+        name = base_name(node.target)
+        if name in _RECURRENT:
+            reason = "recurrent layers are not mapped to arrays"
+        elif not (name in _PRODUCTS or name.startswith("conv")):
+            continue
+        elif any(each.op == "get_attr" for each in node.all_input_nodes):
+            reason = "this form of weight product is not mapped to arrays"
+        else:
+            reason = "a product of two activations"
+        found.append({"name": node.meta.get("origin") or node.name, "op": name, "reason": reason})
+    return found

@@ -1,0 +1,62 @@
+"""The `canonicalize` pass."""
+
+import math
+from dataclasses import dataclass
+
+from typing import Any
+
+from torch import fx
+
+from cimc.frontend.modes import BATCH_NORM, DROPOUT
+from cimc.ir.graph import Graph, Stage, first_input
+from cimc.ir.operators import aten
+from cimc.ops.host import BatchNorm, Dropout, DropoutRate
+from cimc.ops.layer import Layer
+from cimc.passes.products import Constants, to_layer
+from cimc.pipeline.manager import Context, Pass
+
+
+@dataclass(frozen=True)
+class Canonicalize(Pass):
+    """Give every weight product one form, and make BatchNorm and dropout modules.
+
+    before: %y = aten.addmm(@b, %x, @w)
+    after:  %y = linear(%x) weights=[20x36] bias
+    """
+
+    name = "canonicalize"
+    needs, leaves = Stage.CAPTURED, Stage.CANONICAL
+
+    def run(self, graph: Graph, context: Context) -> None:
+        constants = Constants(graph)
+        for node in list(graph.fx.nodes):
+            if node.target is aten.clone.default or (node.target is DROPOUT and not node.args[1]):
+                node.replace_all_uses_with(first_input(node))
+            elif node.target is DROPOUT:
+                dropout = Dropout(node.meta["origin"] or "dropout", *node.args[1:])
+                graph.replace(node, graph.call(dropout, node.args[:1], node))
+            elif node.target is BATCH_NORM:
+                _to_batch_norm(graph, node, constants)
+            elif "dropout" in node.meta:
+                rate = DropoutRate(node.meta["origin"], node.meta.pop("dropout"))
+                node.update_kwarg("dropout_p", graph.call(rate, (), node, "dropout"))
+            else:
+                to_layer(graph, node, constants)
+        graph.prune()
+        graph.annotate(context.example)
+        samples = len(context.example[0]) if context.example[0].ndim > 1 else 1
+        for node, layer in graph.calls(Layer):
+            layer.macs = math.prod(node.meta["shape"]) * layer.rows // samples
+
+
+def _to_batch_norm(graph: Graph, node: fx.Node, constants: Constants) -> None:
+    args: list[Any] = list(node.args)
+    x, weight, bias, mean, var, momentum, eps, frozen = args
+    if not all(each is None or each in constants for each in args[1:5]):
+        node.target, node.args = aten.batch_norm.default, (x, weight, bias, mean, var, False, momentum, eps, False)
+        return
+    name = constants.path(mean).rpartition(".")[0] or node.meta["origin"] or "batch_norm"
+    scale, shift = (constants.parameter(each) if each else None for each in (weight, bias))
+    # Each call keeps statistics of its own, since the chip's errors differ from call to call.
+    statistics = constants.value(mean).clone(), constants.value(var).clone()
+    graph.replace(node, graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node))

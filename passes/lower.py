@@ -1,0 +1,28 @@
+"""The `lower` pass."""
+
+from dataclasses import dataclass, fields
+
+from cimc.ir.graph import Graph, Stage
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.layer import Layer
+from cimc.pipeline.manager import Context, Pass
+
+
+@dataclass(frozen=True)
+class Lower(Pass):
+    """Turn each quantized convolution and linear layer into a CIM op.
+
+    before: %y = conv2d(%x) weights=[20x36]
+    after:  %y = cim.conv2d(%x) weights=[20x36]
+    """
+
+    name = "lower"
+    needs, leaves = Stage.QUANTIZED, Stage.LOWERED
+
+    def run(self, graph: Graph, context: Context) -> None:
+        for node, layer in graph.calls(Layer):
+            if layer.source and layer.weight_quantizer:
+                kept = {each.name: getattr(layer, each.name) for each in fields(layer)}
+                graph.ops[str(node.target)] = ArrayLayer(**kept, target=graph.analog_target()).train(graph.training)
+            else:
+                layer.reason = layer.reason or "its input or its weights have no quantizer"

@@ -1,0 +1,144 @@
+"""For `canonicalize`: recognises the many ways to write a product with a fixed weight."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.node import map_arg
+
+from cimc.ir.graph import Graph, first_input
+from cimc.ir.operators import arguments, aten, base_name
+from cimc.kernels.patches import Window
+from cimc.ops.layer import Layer, Layout, Spread
+
+
+class Constants:
+    """The nodes whose values follow from the model's tensors alone."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._nodes: set[fx.Node] = set()
+        self._parameters: dict[fx.Node, nn.Parameter] = {}
+        for node in graph.fx.nodes:
+            random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            # A marker for dropout or BatchNorm changes with the mode.
+            pure = node.op == "call_function" and not random and getattr(node.target, "namespace", "") != "cimc"
+            if node.op == "get_attr" or (pure and self._nodes.issuperset(node.all_input_nodes)):
+                self._nodes.add(node)
+
+    def __contains__(self, node: Any) -> bool:
+        return isinstance(node, fx.Node) and node in self._nodes
+
+    def value(self, node: Any) -> Any:
+        if node.op == "get_attr":
+            return getattr(self.graph.tensors, node.target)
+        return node.target(*map_arg(node.args, self.value), **map_arg(node.kwargs, self.value))
+
+    def parameter(self, node: Any) -> nn.Parameter:
+        """The user's own parameter, which keeps ties; or a new one, for a buffer or a computed weight."""
+        if node not in self._parameters:
+            value: Tensor = self.value(node)
+            own = isinstance(value, nn.Parameter)
+            self._parameters[node] = value if own else nn.Parameter(value.detach().clone(), value.requires_grad)  # type: ignore[assignment]
+        return self._parameters[node]
+
+    def path(self, node: Any) -> str:
+        """The user's name for the tensor that a constant comes from."""
+        while node.all_input_nodes:
+            node = first_input(node)
+        return node.meta.get("origin", "")
+
+
+def to_layer(graph: Graph, node: fx.Node, constants: Constants) -> None:
+    """Replace a node by a layer, if it multiplies an activation by a fixed weight."""
+    name = base_name(node.target)
+    if node in constants or not name or node.meta.get("dtype") != torch.float32:
+        return
+    given, rewrite = arguments(node), _Rewrite(graph, node, constants)
+    if name == "linear" and rewrite.is_matrix(given["weight"]):
+        rewrite.finish(rewrite.linear(given["input"], given["weight"], given["bias"], transposed=False))
+    elif name == "addmm" and rewrite.is_matrix(given["mat2"]) and given["alpha"] == given["beta"] == 1:
+        rewrite.finish(rewrite.linear(given["mat1"], given["mat2"], given["self"], transposed=True))
+    elif name in ("mm", "matmul") and rewrite.is_matrix(node.args[1]):
+        rewrite.finish(rewrite.linear(node.args[0], node.args[1], None, transposed=True))
+    elif name in ("mm", "matmul") and rewrite.is_matrix(node.args[0]):
+        swap = (-1, -2) if len(node.all_input_nodes[1].meta["shape"]) > 1 else (0, 0)
+        rows = rewrite.linear(rewrite.host(aten.transpose.int, node.args[1], *swap), node.args[0], None, False)
+        rewrite.finish(rewrite.host(aten.transpose.int, rows, *swap))
+    elif re.fullmatch(r"conv(_transpose)?\dd|convolution", name) and given["weight"] in constants:
+        rewrite.finish(rewrite.convolution(given, given.get("transposed", "transpose" in name)))
+
+
+class _Rewrite:
+    def __init__(self, graph: Graph, node: fx.Node, constants: Constants) -> None:
+        self.graph, self.node, self.constants = graph, node, constants
+
+    def is_matrix(self, node: Any) -> bool:
+        return node in self.constants and len(node.meta["shape"]) == 2
+
+    def host(self, target: Any, *args: Any) -> fx.Node:
+        with self.graph.fx.inserting_before(self.node):
+            return self.graph.fx.call_function(target, args)
+
+    def finish(self, result: fx.Node) -> None:
+        self.graph.replace(self.node, result)
+
+    def linear(self, x: Any, weight: Any, bias: Any, transposed: bool) -> fx.Node:
+        while _is_transpose(weight):
+            weight, transposed = first_input(weight), not transposed
+        return self.layer(x, weight, bias, Window(), "in_out" if transposed else "out_in")
+
+    def convolution(self, given: dict[str, Any], transposed: bool) -> fx.Node:
+        x, kernel = given["input"], given["weight"].meta["shape"][2:]
+        rank, unbatched = len(kernel), len(x.meta["shape"]) == len(kernel) + 1
+        stride, dilation = _each_axis(given["stride"], rank), _each_axis(given["dilation"], rank)
+        reach = [gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
+        named = {"same": [each // 2 for each in reach], "valid": [0]}
+        padding = _each_axis(named[given["padding"]] if isinstance(given["padding"], str) else given["padding"], rank)
+        if unbatched:
+            x = self.host(aten.unsqueeze.default, x, 0)
+        if transposed:
+            margins: list[int] = []
+            for full, pad, step, extra in zip(
+                reach, padding, stride, _each_axis(given["output_padding"], rank), strict=True
+            ):
+                margins = [full - pad, full - pad + extra - (step - 1), *margins]
+            x = self.graph.call(Spread(self.name(given["weight"]), stride, tuple(margins)), (x,), self.node, "spread")
+            stride, padding = (1,) * rank, (0,) * rank
+        elif given["padding"] == "same" and any(each % 2 for each in reach):
+            x = self.host(aten.pad.default, x, [side for each in reversed(reach) for side in (0, each % 2)])
+        window = Window(kernel, stride, dilation, padding, given["groups"])
+        result = self.layer(x, given["weight"], given["bias"], window, "transposed" if transposed else "out_in")
+        return self.host(aten.squeeze.dim, result, 0) if unbatched else result
+
+    def layer(self, x: Any, weight: Any, bias: Any, window: Window, layout: Layout) -> fx.Node:
+        layer = Layer(self.name(weight), self.constants.parameter(weight), None, window, layout)
+        result = self.graph.call(layer, (x,), self.node)
+        if bias in self.constants and bias.meta["shape"] == (layer.columns,):
+            layer.bias = self.constants.parameter(bias)
+        elif bias is not None:
+            shaped = self.host(aten.reshape.default, bias, [-1] + [1] * layer.rank) if layer.rank else bias
+            result = self.host(aten.add.Tensor, result, shaped)
+        return result
+
+    def name(self, weight: fx.Node) -> str:
+        """The module's path where it is a layer of torch's own, and else the parameter's."""
+        origin = self.node.meta["origin"]
+        if origin and re.search(r"\.(\w*Linear|\w*Conv\w*)'?>?$", self.node.meta["owner"]):
+            return origin
+        return re.sub(r"[._]weight$", "", self.constants.path(weight)) or origin or self.node.name
+
+
+def _is_transpose(node: fx.Node) -> bool:
+    name = base_name(node.target)
+    axes: Any = node.args[1] if name == "permute" else node.args[1:]
+    return (
+        name == "t"
+        or (name == "permute" and axes[0] % 2 == 1)
+        or (name == "transpose" and (axes[0] - axes[1]) % 2 == 1)
+    )
+
+
+def _each_axis(sizes: list[int], rank: int) -> tuple[int, ...]:
+    return tuple(sizes) * (rank // len(sizes))

@@ -1,0 +1,49 @@
+"""The standard passes in their order, and the options that reach them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from cimc.errors import CimcError, suggest
+from cimc.ops.gain_search import GainRule
+from cimc.ops.layer import Layer
+from cimc.passes.canonicalize import Canonicalize
+from cimc.passes.fake_quant import FakeQuant
+from cimc.passes.fold_gains import FoldGains
+from cimc.passes.lower import Lower
+from cimc.passes.overrides import rules_from
+from cimc.passes.sensitivity import Sensitivity
+from cimc.passes.tile import Tile
+from cimc.pipeline.manager import Pass
+from cimc.settings import read_toml
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    weight_bits: int | None = None
+    input_bits: int | None = None
+    digital: str | Sequence[str] = ()
+    layers: str | Path | Mapping[str, Any] | None = None
+    threshold: float = 1.0
+    widest_last: bool = True
+    quantize_outputs: bool = False
+    gains: GainRule = "least-error"
+
+
+def standard_passes(options: PassOptions, refusal: Callable[[Layer], str | None]) -> list[Pass]:
+    if options.gains not in get_args(GainRule):
+        raise CimcError(f"there is no gain rule {options.gains}", suggest(options.gains, get_args(GainRule)))
+    digital = [options.digital] if isinstance(options.digital, str) else options.digital
+    if isinstance(options.layers, str | Path):
+        rules = rules_from(read_toml(Path(options.layers)), digital, str(options.layers))
+    else:
+        rules = rules_from(options.layers or {}, digital, "layers")
+    return [
+        Canonicalize(),
+        Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules, refusal),
+        FakeQuant(options.quantize_outputs),
+        Lower(),
+        Tile(),
+        FoldGains(options.gains),
+    ]
