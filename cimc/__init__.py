@@ -13,33 +13,55 @@ if TYPE_CHECKING:
     from cimc.evaluation import evaluate
     from cimc.integer_product import mvm
     from cimc.ir.model import CompiledModel, programmed
+    from cimc.sources import read_data
     from cimc.summaries import summary
+    from cimc.trainer import train
+    from cimc.training.closed_loop import KLLoop
+    from cimc.training.redirection import Redirection
+    from cimc.training.schedule import ProgressiveSchedule
+    from cimc.training.stages import calibrate, map_to_chip, start_qat
 
 # Imported on first use, so that the runtime and the quick commands do without torch.
 _LAZY = {
     "CompiledModel": "cimc.ir.model:CompiledModel",
+    "KLLoop": "cimc.training.closed_loop:KLLoop",
+    "ProgressiveSchedule": "cimc.training.schedule:ProgressiveSchedule",
+    "Redirection": "cimc.training.redirection:Redirection",
+    "calibrate": "cimc.training.stages:calibrate",
     "compile": "cimc.compiler:compile",
     "evaluate": "cimc.evaluation:evaluate",
     "export": "cimc.builds:export",
     "load": "cimc.builds:load_build",
+    "map_to_chip": "cimc.training.stages:map_to_chip",
     "mvm": "cimc.integer_product:mvm",
     "programmed": "cimc.ir.model:programmed",
+    "read_data": "cimc.sources:read_data",
     "runtime": "cimc.runtime:",
+    "start_qat": "cimc.training.stages:start_qat",
     "summary": "cimc.summaries:summary",
+    "train": "cimc.trainer:train",
     "zoo": "cimc.zoo:",
 }
 
 __all__ = [
     "CimcError",
     "CompiledModel",
+    "KLLoop",
+    "ProgressiveSchedule",
+    "Redirection",
+    "calibrate",
     "compile",
     "evaluate",
     "export",
     "load",
+    "map_to_chip",
     "mvm",
     "programmed",
+    "read_data",
     "runtime",
+    "start_qat",
     "summary",
+    "train",
     "zoo",
 ]
 

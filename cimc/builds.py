@@ -81,7 +81,7 @@ def check_destination(folder: Path, force: bool) -> list[str]:
         )
     if folder.is_file():
         raise CimcError(f"{folder} is a file", "give -o the name of a folder")
-    if not folder.exists() or not any(folder.iterdir()):
+    if not folder.exists() or not {each.name for each in folder.iterdir()} - ({TRAINING} if force else set()):
         return []
     if not ((folder / "summary.json").exists() and (folder / "graph.json").exists()):
         raise CimcError(f"{folder} is neither empty nor a build", "choose another folder with -o")

@@ -53,15 +53,16 @@ def compile(
         raise CimcError(f"cimc.compile has no option {name}", suggest(name, PassOptions.__dataclass_fields__))
     backend = find_backend(target)
     passes = backend.passes(standard_passes(PassOptions(**options), backend.refusal))
-    printed = [print_after] if isinstance(print_after, str) else list(print_after)
+    printed = [print_after] if isinstance(print_after, str) else print_after
+    watching = [*observers, Printer(printed, print), *([Dumper(Path(dump_dir))] if dump_dir else [])]
+    wanted = {name for each in watching if isinstance(each, Printer) for name in each.names}
     names = ["capture", *(each.name for each in passes)]
-    for name in sorted({*printed, stop_after or "capture"} - set(names)):
+    for name in sorted({*wanted, stop_after or "capture"} - set(names)):
         raise CimcError(f"{backend.target.name} has no pass {name}", suggest(name, names))
     preprocessing = Preprocessing().with_normalize(normalize) if isinstance(normalize, str) else normalize
     provenance = Provenance(
         name=type(module).__name__, backend=backend.name, preprocessing=preprocessing or Preprocessing()
     )
-    watching = [*observers, Printer(printed, print), *([Dumper(Path(dump_dir))] if dump_dir else [])]
     with own_randomness(seed), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         args, kwargs, data = _example(module, example_inputs, data, input_shape)
         captured = capture(module, args, kwargs, backend.target)
@@ -73,7 +74,8 @@ def compile(
             [None if each is None else each.cpu() for _, each in sample],
             notes=captured.notes,
         )
-        run_passes(captured.graph, passes[: names.index(stop_after)] if stop_after else passes, context, watching)
+        chosen = passes[: names.index(stop_after)] if stop_after else passes
+        run_passes(captured.graph, track(chosen, "passes", len(chosen)), context, watching)
     provenance.notes = context.notes
     model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
     model.backend = backend

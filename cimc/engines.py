@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cimc import runtime
 from cimc.builds import backend_of
 from cimc.errors import CimcError
+from cimc.frontend.batches import batch_size, batches_of
+from cimc.frontend.data import Dataset
+from cimc.progress import Track
 from cimc.inputs import check_guess
-from cimc.ir.graph import Batch
+from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel, evaluating, programmed
 from cimc.runtime.host import Segment, read_model
 
@@ -27,10 +32,7 @@ def engine(
     """Runs batches without noise or, given a seed, on one programmed chip. Only `torch` needs no build folder."""
     if name == "torch":
         with evaluating(model), nullcontext() if seed is None else programmed(model, seed):
-            device = next(model.parameters(), torch.zeros(0)).device
-            yield any_batch_size(
-                model, lambda batch: [each.cpu() for each in model.graph(*(x.to(device) for x in batch))]
-            )
+            yield on_graph(model, model.graph)
         return
     if folder is None:
         raise CimcError(f"the {name} engine runs a build", "export the model, and pass that folder")
@@ -51,6 +53,12 @@ def engine(
     )
 
 
+def on_graph(model: CompiledModel, graph: Graph) -> Run:
+    """Runs the model's graph or its float reference, on whichever device that is."""
+    device = next(graph.parameters(), torch.zeros(0)).device
+    return any_batch_size(model, lambda batch: [each.cpu() for each in graph(*(x.to(device) for x in batch))])
+
+
 def any_batch_size(model: CompiledModel, run: Run) -> Run:
     """Where the model fixes its batch size, fill up a short batch, and drop the filling's results."""
     spec = model.signature.inputs[0]
@@ -68,3 +76,22 @@ def check_inputs(model: CompiledModel, batch: Batch) -> None:
     """Stop where calibration was a guess, and these inputs show it to be far off."""
     named = {spec.name: each.cpu().numpy() for spec, each in zip(model.signature.inputs, batch, strict=True)}
     check_guess(model.provenance.guessed_scales, named)
+
+
+def outputs_for(
+    model: CompiledModel, data: Dataset, name: EngineName, folder: Path | None, seed: int | None, track: Track
+) -> dict[str, np.ndarray]:
+    """Each output by name. The data goes in batches where every output has one row a sample, and else whole."""
+    first = model.signature.inputs[0]
+    returned = model.graph.fx.output_node().args[0]
+    by_sample = all(node.meta["shape"][:1] == first.shape[:1] for node in returned)  # type: ignore[union-attr]
+    size = batch_size(model.signature.inputs, 100) if by_sample else len(data)
+    results = []
+    with engine(model, name, folder, seed) as run:
+        for batch, _ in track(
+            batches_of(replace(data, labels=None), model.signature, size), "running", -(-len(data) // size)
+        ):
+            check_inputs(model, batch)
+            results.append([each.numpy() for each in run(batch)])
+    joined = [np.concatenate(parts) if by_sample else parts[0] for parts in zip(*results, strict=True)]
+    return dict(zip(model.signature.output_names(), joined, strict=True))

@@ -1,6 +1,7 @@
 """Validated settings files: targets, layer rules and recipes all read this way."""
 
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -37,6 +38,15 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         nested = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if nested else value
     return result
+
+
+def differences(theirs: Any, ours: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted key, their value and ours, wherever two sets of tables differ."""
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        for key, value in theirs.items():
+            yield from differences(value, ours.get(key), f"{path}.{key}".lstrip("."))
+    elif theirs != ours:
+        yield path, theirs, ours
 
 
 def validated(kind: type[S], values: Any, source: str) -> S:

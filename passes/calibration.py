@@ -10,10 +10,10 @@ from torch import Tensor, fx
 from cimc.errors import CimcError
 from cimc.ir.fixed_point import FixedPoint
 from cimc.ir.graph import Batch, Graph, first_input
+from cimc.ir.sweep import Sweep
 from cimc.ir.values import rescale_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
-from cimc.ops.base import Op
 from cimc.ops.gain_search import GainRule, calibrate_gains
 from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
@@ -26,45 +26,7 @@ _HEADROOM_BITS = 5  # above the largest value seen, for other data and for train
 _LEAST_SAMPLES = 16  # a channel, to say anything about its statistics
 
 
-class _Sweep:
-    """Runs an eval-mode graph with its rescales in float, and calls a hook before each layer, norm and quantizer."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def layer(self, layer: Layer, inputs: list[Tensor]) -> None: ...
-
-    def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None: ...
-
-    def quantizer(self, quantizer: Quantizer, inputs: list[Tensor]) -> None: ...
-
-    def value(self, node: fx.Node, results: list[Any]) -> None: ...
-
-    @torch.no_grad()
-    def run(self, batches: Sequence[Batch]) -> None:
-        self.graph.sweep(batches, self._visit, self.value)
-
-    def _visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
-        if not isinstance(op, Layer | BatchNorm | Quantizer | Rescale | Average):
-            return [op(*each) for each in args]
-        values = [each[0] for each in args]
-        if isinstance(op, Average):
-            return [op.in_float(each) for each in values]
-        if isinstance(op, Layer):
-            self.layer(op, values)
-            values = [op.accumulated(each) if isinstance(op, ArrayLayer) else op(each) for each in values]
-        rescale = rescale_of(self.graph, node)
-        norm, quantizer = (rescale.norm, rescale.quantizer) if rescale else (op, op)
-        if isinstance(norm, BatchNorm):
-            self.norm(norm, values)
-            values = [norm.normalized(each) for each in values]
-        if isinstance(quantizer, Quantizer):
-            self.quantizer(quantizer, values)
-            values = [quantizer(each) for each in values]
-        return values
-
-
-class _Steps(_Sweep):
+class _Steps(Sweep):
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         if layer.weight_quantizer:
             layer.weight_quantizer.calibrate([layer.filters()])
@@ -77,7 +39,7 @@ class _Steps(_Sweep):
         quantizer.calibrate(inputs)
 
 
-class _Statistics(_Sweep):
+class _Statistics(Sweep):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.found: Statistics = {}
@@ -87,7 +49,7 @@ class _Statistics(_Sweep):
             self.found[self.graph.key_of(norm)] = _moments(inputs)
 
 
-class _Ranges(_Sweep):
+class _Ranges(Sweep):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.peaks: dict[fx.Node, float] = {}

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-
 from typing import Any
 
 from torch import fx
@@ -35,6 +34,10 @@ class Canonicalize(Pass):
             elif node.target is DROPOUT:
                 dropout = Dropout(node.meta["origin"] or "dropout", *node.args[1:])
                 graph.replace(node, graph.call(dropout, node.args[:1], node))
+            elif node.target is aten.copy.default:  # what `y[i] = v` becomes; it has no derivative
+                with graph.fx.inserting_before(node):
+                    source = graph.fx.call_function(aten.type_as.default, (node.args[1], node.args[0]))
+                node.target, node.args = aten.expand_as.default, (source, node.args[0])
             elif node.target is BATCH_NORM:
                 _to_batch_norm(graph, node, constants)
             elif "dropout" in node.meta:

@@ -1,0 +1,57 @@
+"""The `cimc` command. Commands import torch only when they run."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from cimc.cli import compiling, listing, running, training
+from cimc.errors import CimcError
+
+app = typer.Typer(
+    help="Compile and train PyTorch models for analog compute-in-memory chips.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("compile")(compiling.compile_command)
+app.command("train")(training.train_command)
+app.command("eval")(running.eval_command)
+app.command("run")(running.run_command)
+app.command("targets")(listing.targets_command)
+app.command("passes")(listing.passes_command)
+app.add_typer(listing.zoo, name="zoo")
+
+_TAKING_SEVERAL = ("--data", "--val", "--digital", "--input-shape", "--stages")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        app(_one_value_each(words), prog_name="cimc", obj=words)
+    except (CimcError, OSError) as error:
+        fault = (
+            error
+            if isinstance(error, CimcError)
+            else CimcError(str(error), "check the path, its permissions and the free space")
+        )
+        notes = "".join(f"\n note: {note}" for note in getattr(error, "__notes__", ()))
+        print(f"error: {fault.message}\n hint: {fault.hint}{notes}", file=sys.stderr)
+        if "--json" in words:
+            print(json.dumps({"error": fault.message, "hint": fault.hint}))
+        sys.exit(2)
+
+
+def _one_value_each(words: list[str]) -> list[str]:
+    """`--data a b` as `--data a --data b`, which the parser takes. MODEL or BUILD must then come first."""
+    if len(words) < 2 or words[1].startswith("-"):
+        return words
+    spelled, option = list[str](), ""
+    for word in words:
+        if word.startswith("-"):
+            option = word
+        elif option in _TAKING_SEVERAL and spelled[-1] != option:
+            spelled.append(option)
+        spelled.append(word)
+    return spelled

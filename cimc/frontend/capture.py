@@ -44,7 +44,8 @@ class _FlatCall(nn.Module):
     def traced(self, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[Tensor, ...]]:
         remaining, outputs = iter(tensors), list[Tensor]()
         values = {name: tree.fill(remaining) for name, tree in self.given.items()}
-        result = self.model(*(values.pop(name) for name in self.positional), **values)
+        args = [values.pop(name) for name in self.positional]
+        result = self.model(*args, **values)
         return Tree.of(result, outputs, "the model's output"), tuple(outputs)
 
 

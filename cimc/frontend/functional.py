@@ -51,7 +51,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         table = default_decompositions()
         program = program.run_decompositions(
             {op: table[op] for op in table.keys() if not is_allowed(op) and op not in _RENAMED}
-        )  # noqa: SIM118
+        )
         tidy(program.graph)
         foreign = _foreign(program.graph)
     for output in program.graph_signature.output_specs:

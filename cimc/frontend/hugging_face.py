@@ -29,7 +29,9 @@ def load_hugging_face(source: str) -> LoadedModel:
     try:
         import transformers
     except ImportError:
-        raise CimcError(f"{source} needs transformers, which is not installed", "pip install 'cimc[hf]'") from None
+        raise CimcError(
+            f"{source} needs transformers, which is not installed", "pip install 'transformers>=5'"
+        ) from None
     try:
         with _quiet(transformers.utils.logging):
             model = _load_weights(transformers, source)

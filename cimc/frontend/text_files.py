@@ -62,7 +62,7 @@ def _load_tokenizer(settings: Tokenizer) -> Any:
     try:
         import tokenizers
     except ImportError:
-        raise CimcError("reading text needs the tokenizers package", "pip install 'cimc[hf]'") from None
+        raise CimcError("reading text needs the tokenizers package", "pip install 'transformers>=5'") from None
     tokenizer = tokenizers.Tokenizer.from_str(settings.definition)
     tokenizer.no_padding()
     tokenizer.no_truncation()

@@ -1,4 +1,4 @@
-"""The Python that the user names on the command line: the file of `--code`, and the class of `--arch`."""
+"""The Python that the user names on the command line: `--code`, `--arch` and `--loss`."""
 
 import importlib
 import importlib.machinery
@@ -42,6 +42,18 @@ def import_code(path: Path) -> ModuleType:
     finally:
         sys.argv = arguments
     return module
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """The function that `FILE.py:NAME` names."""
+    file, _, name = reference.rpartition(":")
+    if not Path(file).is_file():
+        raise CimcError(f"{reference} does not name a function in a file", "write it as FILE.py:FUNCTION")
+    module = import_code(Path(file))
+    if not callable(getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if is_own(value, module)]
+        raise CimcError(f"{file} has no function {name}", suggest(name, own))
+    return getattr(module, name)
 
 
 def is_own(value: Any, code: ModuleType) -> bool:

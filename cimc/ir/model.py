@@ -15,6 +15,7 @@ from cimc.ir.graph import Graph
 from cimc.ir.signature import Signature
 from cimc.ops.array_layer import ArrayLayer, Chip
 from cimc.preprocessing import Preprocessing
+from cimc.settings import differences
 
 Calibration = Literal["data", "sample", "batchnorm", "normal"]
 
@@ -118,16 +119,8 @@ def _refuse_foreign_state(model: CompiledModel, state: dict[str, Any], prefix: s
         _decoded(state[prefix + "_extra_state"]),
         "load it into a model compiled with the same target and options",
     )
-    for key, theirs, ours in _differences(saved["target"], model.graph.target.model_dump(mode="json"), ""):
+    for key, theirs, ours in differences(saved["target"], model.graph.target.model_dump(mode="json")):
         if key not in ("name", "description"):
             raise CimcError(f"the state was saved for {key} = {theirs}, and this model has {ours}", hint)
     for key in sorted(saved["ops"].keys() ^ set(model.graph.ops)):
         raise CimcError(f"the state was saved for another graph: only one of the two has {key}", hint)
-
-
-def _differences(theirs: Any, ours: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(theirs, dict) and isinstance(ours, dict):
-        for key, value in theirs.items():
-            yield from _differences(value, ours.get(key), f"{path}.{key}".lstrip("."))
-    elif theirs != ours:
-        yield path, theirs, ours

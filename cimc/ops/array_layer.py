@@ -65,22 +65,24 @@ class ArrayLayer(Layer):
         return self.gains.tiles(self.blocks(), self.target.cells(self.weight_quantizer.bits)) if self.gains else []
 
     def set_bits(self, input_bits: int | None = None, weight_bits: int | None = None) -> None:
-        if self.gains and weight_bits:
+        if self.gains and self.bit_aligned and weight_bits:
             self.gains.follow_weight_bits(self.weight_quantizer.bits, weight_bits)
+        if self.gains and self.bit_aligned and input_bits:
+            # Pulses shrink only once the whole input is narrower than one of them.
+            old, new = (min(bits - self.source.signed, self.target.dac.bits) for bits in (self.source.bits, input_bits))
+            for cell in range(len(self.gains.copies)):
+                self.gains.scale(cell, old - new)
         super().set_bits(input_bits, weight_bits)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            x = x.float()
-            if self.training or not (self.rescale and self.bit_aligned):
-                value = self.accumulated(x)
-                return self.rescale.in_float(value) if self.rescale else value
-            arrays, noise = self._programmed(None)
-            integers = product.rescaled(arrays, patches := self.patches(x), self.integers(), noise, _threads())
-            exact = self._as_output(integers, patches, x.device) * self.rescale.step()
-            return (
-                with_gradient(exact, self.rescale.in_float(self.accumulated(x))) if torch.is_grad_enabled() else exact
-            )
+        x = x.float()
+        if self.training or not (self.rescale and self.bit_aligned):
+            value = self.accumulated(x)
+            return self.rescale.in_float(value) if self.rescale else value
+        patches, (arrays, noise) = self.patches(x), self._programmed(None)
+        integers = product.rescaled(arrays, patches, self.integers(), noise, _threads())
+        exact = self._as_output(integers, patches, x.device) * self.rescale.step()
+        return with_gradient(exact, self.rescale.in_float(self.accumulated(x))) if torch.is_grad_enabled() else exact
 
     def accumulated(self, x: Tensor) -> Tensor:
         """The layer's real value, before any BatchNorm or quantizer that folds into its rescale."""
@@ -90,7 +92,7 @@ class ArrayLayer(Layer):
             sigma = self.weight_quantizer.noise * self.weight_quantizer.codes[1] * self.noise_share
             if self.training and sigma:
                 filters = filters + torch.randn_like(filters) * (sigma * step)
-            return self.product(x, filters, self.bias)
+            return self.product(x, filters, self.bias).float()
         # Seeded from torch, so that torch.manual_seed governs the noise.
         rng = np.random.default_rng(int(torch.randint(2**62, ())) if self.training else 0)
         if self.training:

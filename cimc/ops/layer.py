@@ -81,7 +81,8 @@ class Layer(Op):
         return self.weight_quantizer(self.filters()) if self.weight_quantizer else self.filters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.quantized_filters(), self.bias)
+        value = self.product(x, self.quantized_filters(), self.bias)
+        return value.float() if self.weight_quantizer else value  # under autocast too
 
     def product(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
         if not self.rank:

@@ -65,7 +65,7 @@ class ChipProduct(torch.autograd.Function):
     """Forward, what the chip computed. Backward, the plain product's gradients and those of the gains.
 
     Each of the S slices returns 1/S of the gradient relative to its place value, and those shares add up to the
-    gradient of the plain product, so no slice is kept.
+    gradient of the plain product, so no slice is kept. Autocast narrows that product, and never the forward pass.
     """
 
     @staticmethod
@@ -82,6 +82,8 @@ class ChipProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, filters)
         ctx.parts = plain_gradients, residuals, channel_axis, log_dac.shape
+        device = x.device.type
+        ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         return compute()
 
     @staticmethod
@@ -89,5 +91,7 @@ class ChipProduct(torch.autograd.Function):
         plain_gradients, residuals, channel_axis, shape = ctx.parts
         gains = residuals.gradients(grad.movedim(channel_axis, -1), shape) if residuals else (None, None)
         with torch.autocast(grad.device.type, enabled=False):
-            plain = plain_gradients(grad, *ctx.saved_tensors, ctx.needs_input_grad[:2])
+            plain = plain_gradients(
+                *(each.to(ctx.dtype) for each in (grad, *ctx.saved_tensors)), ctx.needs_input_grad[:2]
+            )
         return *plain, *gains, None, None, None, None

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -48,7 +48,7 @@ class Observer:
         """A pass, or the verification after it, raised an error."""
 
 
-def run_passes(graph: Graph, passes: Sequence[Pass], context: Context, observers: Sequence[Observer] = ()) -> None:
+def run_passes(graph: Graph, passes: Iterable[Pass], context: Context, observers: Sequence[Observer] = ()) -> None:
     graph.annotate(context.example)
     for observer in observers:
         observer.after("capture", graph, context)

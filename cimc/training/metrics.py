@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cimc.errors import CimcError
+from cimc.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,6 @@ class Metric:
     name: str
     terms: Callable[[Tensor, Tensor], Tensor]  # from an output and what it should be; the score is about their mean
     finish: Callable[[float], float] = float
-    against_float: bool = False  # without labels, the float model's output is what it should be
 
 
 def main_output(outputs: Sequence[Tensor]) -> Tensor:
@@ -55,12 +55,13 @@ def has_classes(output: Tensor) -> bool:
     return output.ndim == 2 and output.shape[1] > 1
 
 
-def choose_metric(output: Tensor, labels: Tensor | None, next_token: bool = False) -> Metric:
+def choose_metric(output: Tensor, labels: Tensor | None, preprocessing: Preprocessing) -> Metric:
+    """Without labels, the float model's output stands for what the output should be."""
     if labels is None and has_classes(output):
-        return Metric("agreement", lambda ours, theirs: ours.argmax(1) == theirs.argmax(1), against_float=True)
+        return Metric("agreement", lambda ours, theirs: ours.argmax(1) == theirs.argmax(1))
     if labels is None or labels.is_floating_point():
-        return Metric("mse", lambda ours, wanted: (ours - like(ours, wanted)).square(), against_float=labels is None)
-    if next_token:
+        return Metric("mse", lambda ours, wanted: (ours - like(ours, wanted)).square())
+    if preprocessing.tokenizer and preprocessing.tokenizer.next_token:
         return Metric("perplexity", _surprise, lambda mean: math.exp(min(mean, 700)))
     return Metric("accuracy", lambda ours, wanted: (by_class(ours, wanted).argmax(1) == wanted)[wanted >= 0])
 

@@ -163,7 +163,11 @@ TARGET static void NAME(write)(const Job *job, int64_t first, const void *totals
     const int64_t columns = job->columns, low = job->out_low, high = job->out_high;
     for (int64_t p = 0; p < BLOCK && first + p < job->positions; p++) {
         if (job->mode == WEIGHTED) {
-            memcpy((float *)job->out + (first + p) * columns, (const float *)totals + p * (columns + 16), 4 * columns);
+            float *out = (float *)job->out + (first + p) * columns;
+            const float *total = (const float *)totals + p * (columns + 16);
+            int64_t n = 0;
+            for (; n + LANES <= columns; n += LANES) *(floats *)(out + n) = *(const floats *)(total + n);
+            if (n < columns) memcpy(out + n, total + n, 4 * (size_t)(columns - n));
             continue;
         }
         const int64_t *restrict total = (const int64_t *)totals + p * (columns + 16);
@@ -192,16 +196,21 @@ TARGET int64_t NAME(cimc_product)(const Job *job) {
             if (failed) continue;
             uint8_t *pulses = window + window_size, *sums = pulses + pulses_size, *totals = sums + sums_size;
             memset(totals, 0, totals_size);
+            uint32_t places[16]; /* a whole number of vectors; the first BLOCK are used */
+            for (int p = 0; p < 16; p++) places[p] = (uint32_t)first + p;
+            for (int p = 0; job->ids && p < BLOCK && first + p < job->positions; p++) places[p] = (uint32_t)job->ids[first + p];
+            for (int p = 0; p < 16; p++) {
+                places[p] += (uint32_t)job->seed;
+                MIX(places[p]);
+            }
             for (int64_t t = 0; t < job->tile_count; t++) {
                 const Tile *tile = job->tiles + t;
                 const int same_rows = t && tile->runs == tile[-1].runs;
                 if (!same_rows) NAME(gather)(job, tile, first, window, stride);
                 if (!same_rows || tile->dac_level != tile[-1].dac_level) NAME(slice)(job, tile, window, stride, pulses);
-                uint32_t keys[BLOCK];
-                for (int64_t p = 0; job->read_step > 0 && p < BLOCK && first + p < job->positions; p++) {
-                    uint32_t key = (uint32_t)job->seed + (uint32_t)(job->ids ? job->ids[first + p] : first + p);
-                    MIX(key);
-                    key += (uint32_t)(job->seed >> 32) + (uint32_t)t * GOLDEN;
+                uint32_t keys[16];
+                for (int p = 0; p < 16; p++) {
+                    uint32_t key = places[p] + (uint32_t)(job->seed >> 32) + (uint32_t)t * GOLDEN;
                     keys[p] = MIX(key);
                 }
                 NAME(tile)(job, tile, pulses, (ints *)sums, first, keys, totals);

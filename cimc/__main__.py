@@ -1,0 +1,3 @@
+from cimc.cli import main
+
+main()

@@ -1,0 +1,145 @@
+"""`cimc compile`."""
+
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from cimc.cli.display import Json, show_json, show_table, working
+
+_CALIBRATIONS = {
+    "data": "your data",
+    "sample": "the sample in the model file",
+    "batchnorm": "inputs synthesised from the BatchNorm statistics; pass --data to use real ones",
+    "normal": "unit-normal inputs, a guess; pass --data to use real ones",
+}
+
+
+def compile_command(
+    context: typer.Context,
+    model: Annotated[str, Argument(help="A model file, a Hugging Face folder, or hf:NAME.")],
+    target: Annotated[str, Option(help="A backend's name, or a target TOML file.")],
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="The build folder.", show_default="build/MODEL-TARGET")
+    ] = None,
+    data: Annotated[list[Path] | None, Option(help="Calibration data; one or more files or folders.")] = None,
+    input_shape: Annotated[
+        list[str] | None, Option(help="Such as 1,3,32,32, or name=1,128:int64 for each input.")
+    ] = None,
+    normalize: Annotated[str | None, Option(help="For integer images: none, unit, imagenet or MEAN:STD.")] = None,
+    code: Annotated[Path | None, Option(help="The Python file that defines your classes.")] = None,
+    arch: Annotated[str | None, Option(help="For a state dict: the class or function that builds the model.")] = None,
+    weight_bits: Annotated[int | None, Option(help="One width for all layers but the first and last.")] = None,
+    input_bits: Annotated[int | None, Option(help="One width for all layers but the first and last.")] = None,
+    digital: Annotated[list[str] | None, Option(help="Layers to keep on the host in float; names or patterns.")] = None,
+    layers: Annotated[Path | None, Option(help="A TOML file that pins widths, gains or placement.")] = None,
+    threshold: Annotated[float, Option(help="The LGVR from which a layer gets the high widths.")] = 1.0,
+    widest_last: Annotated[bool, Option(help="Give the last layer the maximum widths.")] = True,
+    quantize_outputs: Annotated[bool, Option("--quantize-outputs", help="Put a quantizer after every layer.")] = False,
+    gains: Annotated[str, Option(help="How to calibrate gains: least-error or maximum.")] = "least-error",
+    dump_dir: Annotated[Path | None, Option(help="Write each pass's IR, diff and error here.")] = None,
+    print_after: Annotated[list[str] | None, Option(help="Print the IR after this pass.")] = None,
+    stop_after: Annotated[str | None, Option(help="Stop after this pass, and write no build.")] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    force: Annotated[bool, Option("--force", help="Replace a trained build.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Compile a model for a chip, and write its build folder."""
+    from cimc.backends import find_backend
+
+    backend = find_backend(target)
+
+    import cimc
+    from cimc.builds import check_destination
+    from cimc.pipeline.observers import Printer, Reproducer, Timer
+    from cimc.sources import compile_source, open_source
+
+    def command(failed: str) -> str:
+        again = shlex.join(["cimc", *(context.obj or ()), "--stop-after", failed])
+        return f"cd {shlex.quote(str(Path.cwd()))} && {again}"
+
+    timer = Timer()
+    reproducer = Reproducer(lambda: dump_dir or Path(tempfile.mkdtemp(prefix="cimc-failure-")), command)
+    texts: list[str] = []
+    try:
+        with working() as track:
+            source = open_source(
+                model, code=code, arch=arch, data=data or (), input_shape=input_shape or (), normalize=normalize
+            )
+            folder = output or Path("build") / f"{source.name}-{backend.target.name}"
+            if not stop_after:
+                check_destination(folder, force)
+            compiled = compile_source(
+                source,
+                backend,
+                weight_bits=weight_bits,
+                input_bits=input_bits,
+                digital=digital or (),
+                layers=layers,
+                threshold=threshold,
+                widest_last=widest_last,
+                quantize_outputs=quantize_outputs,
+                gains=gains,
+                dump_dir=dump_dir,
+                stop_after=stop_after,
+                seed=seed,
+                observers=[timer, reproducer, Printer(print_after or (), texts.append)],
+                track=track,
+            )
+            summary = cimc.summary(compiled)
+            for _ in track(range(not stop_after), "exporting", 1):
+                start = time.perf_counter()
+                summary = cimc.export(compiled, folder, force) | {"build": str(folder)}
+                timer.seconds["export"] = time.perf_counter() - start
+    except Exception as error:
+        if reproducer.folder:
+            error.add_note(f"the IR before that pass, and the command that fails, are in {reproducer.folder}")
+        raise
+    finally:
+        print("".join(texts), end="", file=sys.stderr if as_json else sys.stdout)
+    summary["seconds"] = {name: round(seconds, 3) for name, seconds in timer.seconds.items()}
+    if as_json:
+        show_json(summary)
+    elif stop_after:
+        print(
+            f"stopped after {stop_after}; " + (f"the dumps are in {dump_dir}" if dump_dir else "no build was written")
+        )
+    else:
+        _show(summary)
+
+
+def _show(summary: dict[str, Any]) -> None:
+    layers = summary["layers"]
+    rows = [
+        [
+            each["name"],
+            each["placed"],
+            each["input_bits"] or "float",
+            each["weight_bits"] or "float",
+            f"{each['lgvr']:.2f}",
+            *([each["tiles"], each["copies"], f"{each['array_use']:.0%}"] if each["tiles"] else ["-"] * 3),
+        ]
+        for each in layers
+    ]
+    show_table(["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies", "array use"], rows)
+    placed, chips = sum(each["placed"] == "array" for each in layers), summary["chips"]
+    use = f"; {summary['arrays']} arrays on {chips} chip{'s' * (chips > 1)}, {summary['array_use']:.0%} used" * bool(
+        chips
+    )
+    print(f"\n{summary['model']} on {summary['target']}: {placed} of {len(layers)} layers on arrays{use}")
+    by_reason: dict[str, list[str]] = {}
+    for each in (*layers, *summary["host_products"]):
+        by_reason.setdefault(each["reason"], []).append(each["name"])
+    for reason, names in by_reason.items():
+        if reason:
+            print(f"digital ({reason}): {', '.join(names[:6])}" + f" and {len(names) - 6} more" * (len(names) > 6))
+    print(f"calibration: {_CALIBRATIONS[summary['calibration']]}")
+    for note in summary["notes"]:
+        print(f"note: {note}")
+    print("time: " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in summary["seconds"].items()))
+    print(f"wrote {summary['build']}: {', '.join(summary['files'])}")

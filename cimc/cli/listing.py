@@ -1,0 +1,112 @@
+"""`cimc targets`, `cimc passes` and `cimc zoo`."""
+
+import inspect
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from cimc.backends import find_backend, installed_backends
+from cimc.cli.display import Json, show_json, show_table
+from cimc.errors import CimcError
+from cimc.target import AnalogTarget, Target, Widths
+
+zoo = Typer(help="Small trained models, and data to try them on.", no_args_is_help=True)
+
+
+def targets_command(
+    names: Annotated[
+        list[str] | None, Argument(help="Targets or TOML files to check and show.", show_default="all")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the installed targets."""
+    targets, broken = [], {}
+    for name in names or installed_backends():
+        try:
+            targets.append(find_backend(name).target)
+        except CimcError as error:
+            if names:
+                raise
+            broken[name] = error.message
+    if as_json:
+        show_json({"targets": [each.model_dump(mode="json") for each in targets], "broken": broken})
+    else:
+        rows = [*map(_row, targets), *([name, *"-" * 7, message] for name, message in broken.items())]
+        show_table(["target", "arrays", "cell", "pulse", "ADC", "weights", "inputs", "noise", ""], rows)
+
+
+def _row(target: Target) -> list[str]:
+    chip, noise = ["-"] * 4, "-"
+    if isinstance(target, AnalogTarget):
+        chip = [
+            f"{target.array.rows}x{target.array.columns}",
+            f"±{target.cell.largest}",
+            f"{target.dac.bits} bit",
+            f"{target.adc.bits} bit",
+        ]
+        noise = f"{target.noise.programming * 100:g}%, read {target.noise.read:g}"
+    return [
+        target.name,
+        *chip,
+        _widths(target.precision.weight_bits),
+        _widths(target.precision.input_bits),
+        noise,
+        target.description,
+    ]
+
+
+def _widths(widths: Widths) -> str:
+    return f"{widths.low or 'float'}/{widths.high}/{widths.max}"
+
+
+def passes_command(target: Annotated[str, Option(help="Whose passes.")] = "chipA", as_json: Json = False) -> None:
+    """List the passes in the order in which they run."""
+    from cimc.passes.standard import PassOptions, standard_passes
+
+    backend = find_backend(target)
+    passes = backend.passes(standard_passes(PassOptions(), backend.refusal))
+    rows = [("capture", "Trace the model to an FX graph, in train and in eval mode.")]
+    rows += [(each.name, (inspect.getdoc(each) or "").partition("\n")[0]) for each in passes]
+    if as_json:
+        show_json({"passes": [{"name": name, "description": text} for name, text in rows]})
+    else:
+        show_table(["pass", ""], rows)
+
+
+@zoo.command("list")
+def zoo_list(as_json: Json = False) -> None:
+    """List the models and the data sets."""
+    from cimc.zoo import data_entries, entries
+
+    if as_json:
+        models = [{key: value for key, value in asdict(each).items() if key != "normalization"} for each in entries()]
+        show_json({"models": models, "data": list(map(asdict, data_entries()))})
+        return
+    rows = [
+        [each.name, each.description, f"{each.parameters:,}", each.dataset, f"{each.accuracy:.2%}"]
+        for each in entries()
+    ]
+    show_table(["model", "", "parameters", "trained on", "test accuracy"], rows)
+    print()
+    show_table(["data", "", "samples"], [[each.name, each.description, f"{each.samples:,}"] for each in data_entries()])
+
+
+@zoo.command("get")
+def zoo_get(
+    name: Annotated[str, Argument(help="A model or a data set of cimc zoo list.")],
+    output: Annotated[Path | None, Option("-o", "--output", show_default="NAME.pt, or NAME.npz for data")] = None,
+    force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a trained model, or a data set, to a file."""
+    from cimc.zoo import data_entries, save, save_data
+
+    is_data = name in [each.name for each in data_entries()]
+    path = output or Path(name + (".npz" if is_data else ".pt"))
+    (save_data if is_data else save)(name, path, force)
+    if as_json:
+        show_json({"name": name, "output": str(path)})
+    else:
+        print(f"wrote {path}")

@@ -1,0 +1,70 @@
+"""`cimc eval` and `cimc run`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from cimc.cli.display import Json, score_text, show_json, show_table, working
+from cimc.errors import CimcError
+
+Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
+Engine = Literal["torch", "runtime", "onnx"]
+
+
+def eval_command(
+    build: Build,
+    data: Annotated[list[Path], Option(help="One or more files or folders.")],
+    trials: Annotated[int, Option(min=0, help="How many freshly programmed chips.")] = 5,
+    engine: Annotated[Engine, Option(help="ONNX Runtime has no noise.")] = "torch",
+    seed: Annotated[int, Option(min=0, help="Of the first chip.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Score a build: in float, without noise, and over noisy chips."""
+    import cimc
+
+    with working() as track:
+        model = cimc.load(build)
+        result = cimc.evaluate(model, cimc.read_data(model, *data), trials, engine, seed, build, track)
+    if as_json:
+        show_json(result)
+        return
+    texts = {key: score_text(result["metric"], result[key]) for key in ("float", "noise_free", "mean", "std")}
+    rows = [["float", texts["float"]], ["noise-free", texts["noise_free"]]]
+    rows += [[f"with noise, {result['trials']} chips", f"{texts['mean']} ± {texts['std']}"]] * bool(result["trials"])
+    show_table([f"engine: {engine}", result["metric"]], rows)
+
+
+def run_command(
+    build: Build,
+    source: Annotated[Path, Option("--input", help="An .npy file, or an .npz file with one array an input.")],
+    output: Annotated[Path, Option("--output", "-o", help="An .npy file, or an .npz file for several outputs.")],
+    engine: Annotated[Engine | None, Option(show_default="runtime; onnx for a target without arrays")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Run on one noisy chip.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a build on inputs from a file."""
+    import numpy as np
+
+    import cimc
+    from cimc.engines import outputs_for
+
+    with working() as track:
+        model = cimc.load(build)
+        names, several = model.signature.output_names(), output.suffix.lower() == ".npz"
+        if len(names) > 1 and not several:
+            raise CimcError(
+                f"the model has several outputs: {', '.join(names)}", "give --output a name that ends in .npz"
+            )
+        if output.exists() and (output.samefile(source) or output.suffix.lower() not in (".npy", ".npz")):
+            raise CimcError(f"{output} would be overwritten", "give --output another name, ending in .npy")
+        engine = engine or ("runtime" if (build / "program.json").exists() else "onnx")
+        arrays = outputs_for(model, cimc.read_data(model, source), engine, build, seed, track)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with output.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays) if several else np.save(file, arrays[names[0]])
+    shapes = {name: list(array.shape) for name, array in arrays.items()}
+    if as_json:
+        show_json({"output": str(output), "engine": engine, "shapes": shapes})
+    else:
+        print(f"wrote {output}: " + ", ".join(f"{name} {shape}" for name, shape in shapes.items()))

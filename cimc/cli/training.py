@@ -1,0 +1,65 @@
+"""`cimc train`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from cimc.cli.display import Json, score_text, show_json, working
+from cimc.cli.running import Build
+from cimc.training.memory import keep_freed_memory
+
+
+def train_command(
+    build: Build,
+    data: Annotated[list[Path], Option(help="One or more files or folders; labels are optional.")],
+    val: Annotated[list[Path] | None, Option(help="Data to score on one noisy chip after each epoch.")] = None,
+    recipe: Annotated[str, Option(help="A built-in recipe (default, full, scratch), or a TOML file.")] = "default",
+    epochs: Annotated[
+        float | None, Option(help="The total, shared among the stages.", show_default="the recipe's")
+    ] = None,
+    stages: Annotated[list[str] | None, Option(help="Run only these of float, qat, map and bat.")] = None,
+    loss: Annotated[str | None, Option(help="Your own loss(output, labels), as FILE.py:FUNCTION.")] = None,
+    seed: Annotated[int | None, Option(min=0, show_default="the recipe's")] = None,
+    device: Annotated[str, Option(help="A torch device.")] = "cpu",
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    force: Annotated[bool, Option("--force", help="Start again in spite of an unfinished run.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a build's accuracy back, and export it again."""
+    import cimc
+    from cimc.frontend.user_code import load_function
+
+    keep_freed_memory()
+    try:
+        with working() as track:
+            model = cimc.load(build)
+            log = cimc.train(
+                model,
+                cimc.read_data(model, *data),
+                recipe,
+                val=cimc.read_data(model, *val) if val else None,
+                epochs=epochs,
+                stages=[name for word in stages for name in word.split(",")] if stages else None,
+                seed=seed,
+                loss=load_function(loss) if loss else None,
+                device=device,
+                build=build,
+                resume=resume,
+                force=force,
+                on_epoch=lambda entry: print(_line(entry), file=sys.stderr),
+                track=track,
+            )
+    except KeyboardInterrupt:
+        print("stopped; the same command with --resume goes on from the last checkpoint", file=sys.stderr)
+        raise Exit(130) from None
+    if as_json:
+        show_json(cimc.summary(model) | {"build": str(build), "log": log})
+    else:
+        print(f"trained and exported {build}; the log is {build / 'training' / 'log.jsonl'}")
+
+
+def _line(entry: dict[str, Any]) -> str:
+    scores = [f"{key} {score_text(entry['metric'], entry[key])}" for key in ("train", "val") if entry[key] is not None]
+    return f"epoch {entry['epoch']:g} ({entry['stage']}): " + ", ".join([f"loss {entry['loss']:.4g}", *scores])

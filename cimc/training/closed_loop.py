@@ -1,0 +1,117 @@
+"""The closed loop, which widens layers whose outputs stay unlike the float model's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from cimc.errors import CimcError
+from cimc.frontend.batches import Data
+from cimc.ir.graph import Batch, Graph, readers
+from cimc.ir.mapping import place
+from cimc.ir.model import CompiledModel, evaluating
+from cimc.ir.sweep import Sweep
+from cimc.ops.host import BatchNorm
+from cimc.ops.layer import Layer
+from cimc.passes.fake_quant import weight_noise
+from cimc.training.redirection import Redirection
+from cimc.training.stages import sample_of
+
+_BINS = 64
+_BATCHES = 2
+
+
+class _Histograms(Sweep):
+    """Of each layer's output, after its BatchNorm if it has one: a scale that BatchNorm undoes is no damage."""
+
+    def __init__(self, graph: Graph, ranges: dict[str, tuple[float, float]]) -> None:
+        super().__init__(graph)
+        self.ranges, self.found = ranges, dict[str, Tensor]()
+        self.watched = {}
+        for node, layer in graph.calls(Layer):
+            following = readers(node)
+            normed = (
+                len(following) == 1
+                and graph.op_of(following[0], BatchNorm)
+                and layer.rank + 2 == len(node.meta["shape"])
+            )
+            self.watched[following[0] if normed else node] = str(node.target)
+
+    def unrounded(self, node: fx.Node, values: list[Tensor]) -> None:
+        if key := self.watched.get(node):
+            joined = torch.cat([each.flatten() for each in values])
+            low, high = self.ranges.setdefault(key, (joined.min().item(), joined.max().item() + 1e-12))
+            counts = torch.histc(joined.clamp(low, high), _BINS, low, high).double().cpu() + 0.5  # no bin is empty
+            self.found[key] = counts / counts.sum()
+
+
+class KLLoop:
+    """Call `step()` after each epoch.
+
+    A layer whose KL divergence from float is above `threshold` for `patience` epochs in a row gains a bit of input
+    and of weights, up to the hardware's limit, and 0.1 of λ. Pinned widths stay, and so do those of a layer that a
+    progressive schedule has not yet brought down to its plan.
+    """
+
+    def __init__(
+        self,
+        model: CompiledModel,
+        data: Data,
+        threshold: float = 0.1,
+        patience: int = 2,
+        redirection: Redirection | None = None,
+    ) -> None:
+        self.model, self.threshold, self.patience, self.redirection = model, threshold, patience, redirection
+        self.batches: Sequence[Batch] = sample_of(model, data)[:_BATCHES]
+        self.layers = {
+            str(node.target): each for node, each in model.graph.calls(Layer) if each.source or each.weight_quantizer
+        }
+        self.counters = dict.fromkeys(self.layers, 0)
+        self._float = _Histograms(model.reference.to(self.batches[0][0].device), {})
+        self._float.run(self.batches)
+
+    def divergences(self) -> dict[str, float]:
+        """By the layer's key, on the bins that the float model set."""
+        ours = _Histograms(self.model.graph, self._float.ranges)
+        with evaluating(self.model):
+            ours.run(self.batches)
+        return {
+            key: (self._float.found[key] * (self._float.found[key] / ours.found[key]).log()).sum().item()
+            for key in self.layers
+        }
+
+    def step(self) -> dict[str, float]:
+        """Measure, widen where due, and return the divergences."""
+        divergences, widened = self.divergences(), set[Any]()
+        for key, layer in self.layers.items():
+            planned = (layer.source, layer.input_bits), (layer.weight_quantizer, layer.weight_bits)
+            if any(quantizer and quantizer.bits != bits for quantizer, bits in planned):
+                continue
+            self.counters[key] = self.counters[key] + 1 if divergences[key] > self.threshold else 0
+            if self.counters[key] >= self.patience:
+                self.counters[key] = 0
+                self._widen(layer, widened)
+        return divergences
+
+    def _widen(self, layer: Layer, widened: set[Any]) -> None:
+        graph, precision = self.model.graph, self.model.graph.target.precision
+        sharing = [each for each in self.layers.values() if each.source is layer.source]
+        if layer.input_bits and layer.source not in widened and not any(each.pins.input_bits for each in sharing):
+            widened.add(layer.source)
+            bits = min(layer.input_bits + 1, precision.input_bits.max)
+            for each in sharing:
+                each.input_bits = bits
+                each.set_bits(input_bits=bits)
+        if layer.weight_quantizer and layer.weight_bits and not layer.pins.weight_bits:
+            before = layer.weight_bits
+            layer.set_bits(weight_bits=min(before + 1, precision.weight_bits.max))
+            try:
+                place(graph)
+            except CimcError:  # another cell would need more arrays than the target has
+                layer.set_bits(weight_bits=before)
+                place(graph)
+            layer.weight_bits = layer.weight_quantizer.bits
+            layer.weight_quantizer.noise = weight_noise(layer, graph.target)
+        if self.redirection:
+            self.redirection.strengthen(layer)

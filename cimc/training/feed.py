@@ -1,0 +1,82 @@
+"""The batches of a run. Each follows from the seed and its step alone, so a resumed run sees the same ones."""
+
+import zlib
+from collections.abc import Iterator, Sized
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cimc.errors import CimcError
+from cimc.frontend.batches import Data, Labelled, batches_of, items_of
+from cimc.frontend.data import Dataset
+from cimc.ir.signature import Signature
+from cimc.training.recipe import Augmentation, Recipe
+
+
+def reseed(*numbers: int) -> None:
+    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0]))
+
+
+class Feed:
+    def __init__(self, data: Data, signature: Signature, recipe: Recipe, device: torch.device) -> None:
+        self.signature, self.recipe, self.device = signature, recipe, device
+        first = signature.inputs[0]
+        if isinstance(data, Dataset):
+            self.data: Data = data
+            self.size = min(recipe.batch_size, len(data)) if 0 in first.free else first.shape[0]
+            self.steps = len(data) // self.size  # a short last batch would upset BatchNorm
+        else:
+            items = items_of(data)
+            self.data = items = items if isinstance(items, Sized) else list(items)
+            self.size, self.steps = 0, len(items)
+        if not self.steps:
+            raise CimcError("the data does not fill one batch", "pass more data")
+
+    def fingerprint(self) -> list[int]:
+        """Enough to notice other data on resuming."""
+        if not isinstance(self.data, Dataset):
+            return [self.steps]
+        arrays = [*self.data.inputs.values(), *([] if self.data.labels is None else [self.data.labels])]
+        return [self.steps, *(zlib.crc32(np.ascontiguousarray(each).data) for each in arrays)]
+
+    def batches(self, first: int, last: int) -> Iterator[Labelled]:
+        """The batches of steps `first` to `last`. Each leaves torch seeded for its step."""
+        for epoch in range(first // self.steps, -(-last // self.steps)):
+            start, order = epoch * self.steps, None
+            if isinstance(self.data, Dataset):
+                order = np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.data))
+                start = max(start, first)
+                order = order[start % self.steps * self.size :]
+            batches = batches_of(self.data, self.signature, self.size, order)
+            for step in range(start, min(last, (epoch + 1) * self.steps)):
+                reseed(self.recipe.seed, 0, step)
+                labelled = next(batches, None)
+                if labelled is None:
+                    raise CimcError("the data ended before its length said it would", "pass a list or a DataLoader")
+                if step >= first:
+                    yield self._prepared(*labelled)
+
+    def _prepared(self, batch: tuple[Tensor, ...], labels: Tensor | None) -> Labelled:
+        one_class_each = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
+        if len(batch) == 1 and _is_pictures(batch[0]):
+            pictures = augmented(batch[0], self.recipe.augmentation) if one_class_each else batch[0]
+            batch = (pictures.contiguous(memory_format=torch.channels_last),)
+        return tuple(each.to(self.device) for each in batch), None if labels is None else labels.to(self.device)
+
+
+def _is_pictures(x: Tensor) -> bool:
+    return x.ndim == 4 and x.is_floating_point() and x.shape[1] <= 4
+
+
+def augmented(pictures: Tensor, how: Augmentation) -> Tensor:
+    """Each picture shifted, with its edge repeated into the gap, and perhaps mirrored."""
+    count, _, height, width = pictures.shape
+    down, across = int(height * how.shift), int(width * how.shift)
+    padded = functional.pad(pictures, [across, across, down, down], mode="replicate")
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    moved = windows[
+        torch.arange(count), :, torch.randint(2 * down + 1, (count,)), torch.randint(2 * across + 1, (count,))
+    ]
+    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, moved.flip(3), moved) if how.flip else moved

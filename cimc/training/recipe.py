@@ -1,0 +1,124 @@
+"""Training recipes. Importing this does not import torch."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from cimc.errors import CimcError, suggest
+from cimc.settings import Settings, merged, read_toml, validated
+from cimc.target import Bits, Count, Share
+
+_BUILT_IN = Path(__file__).parent / "recipes"
+
+Fraction = Annotated[Share, Field(le=1)]
+Positive = Annotated[float, Field(strict=True, gt=0)]
+
+
+class Stages(Settings):
+    """How the steps are shared. A stage with no share is skipped."""
+
+    float: Share = 0.0
+    qat: Share = 0.25
+    map: bool = True  # calibrates the gains again before BAT
+    bat: Share = 0.75
+
+
+class Optimizer(Settings):
+    """Adam, with a short warm-up and then a cosine."""
+
+    rate: Positive = 0.01  # as a share of each tensor's root mean square, so that it suits any model
+    step_rate: Share = 0.003  # steps and gains are logarithms, so these two are relative as well
+    gain_rate: Share = 0.001
+    weight_decay: Share = 0.0
+
+
+class Distillation(Settings):
+    weight: Fraction = 0.9  # of the float model's outputs against the labels
+    temperature: Positive = 2.0
+
+
+class Augmentation(Settings):
+    """For pictures with one class each."""
+
+    shift: Annotated[Share, Field(le=0.5)] = 0.0625  # the greatest, as a share of the picture's size
+    flip: bool = False  # left to right; wrong for digits and letters
+
+
+class Qat(Settings):
+    start_bits: Bits = 8
+    ramp: Fraction = 0.5  # the share of the stage in which widths fall and noise rises; 0 starts at the plan
+    momentum: Fraction = 0.9  # of the ranges' moving average
+
+
+class Rgr(Settings):
+    strength: Fraction = 0.3  # λ at the start; 0 is the plain straight-through estimator
+    decay: Fraction = 0.8  # of λ, each epoch
+    beta: Annotated[float, Field(strict=True, ge=1, le=3)] = 1.0
+    alpha: Annotated[float, Field(strict=True, ge=-1, le=1)] | None = None  # a constant in place of the network
+    probe_every: Count = 100
+
+
+class Kl(Settings):
+    enabled: bool = True
+    threshold: Positive = 0.1
+    patience: Count = 2  # epochs in a row above the threshold
+
+
+class Bat(Settings):
+    gains: Literal["least-error", "maximum"] = "least-error"
+    frozen_norms: Fraction = 0.5  # the last share of the stage, in which BatchNorm keeps to its running statistics
+
+
+class Recipe(Settings):
+    epochs: Annotated[Positive, Field(le=1e6)] = 4.0
+    batch_size: Count = 128
+    seed: Annotated[int, Field(strict=True, ge=0)] = 0
+    loss: Literal["auto", "cross-entropy", "mse", "l1"] = "auto"
+    # Of the gradients' and the teacher's products; "auto" is bfloat16 where the processor has instructions for it.
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    stages: Stages = Stages()
+    optimizer: Optimizer = Optimizer()
+    distillation: Distillation = Distillation()
+    augmentation: Augmentation = Augmentation()
+    qat: Qat = Qat()
+    rgr: Rgr = Rgr()
+    kl: Kl = Kl()
+    bat: Bat = Bat()
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not any(self.stages.model_dump().values()):
+            raise ValueError("every stage is skipped")
+        return self
+
+    def changed(self, changes: Mapping[str, Any], source: str = "the options") -> "Recipe":
+        return validated(Recipe, merged(self.model_dump(), dict(changes)), source)
+
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+
+
+def built_in_recipes() -> list[str]:
+    return ["default", *sorted(path.stem for path in _BUILT_IN.glob("*.toml"))]
+
+
+def find_recipe(recipe: RecipeLike) -> Recipe:
+    """A built-in recipe by name, a TOML file, or a dict of the same keys. `base` names a built-in to start from."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, Mapping):
+        values, source = dict(recipe), "recipe"
+    elif Path(recipe).suffix.lower() == ".toml" or (Path(recipe).is_file() and recipe not in built_in_recipes()):
+        values, source = read_toml(Path(recipe)), str(recipe)
+    else:
+        return _built_in(str(recipe))
+    return _built_in(str(values.pop("base", "default"))).changed(values, source)
+
+
+def _built_in(name: str) -> Recipe:
+    if name.casefold() not in built_in_recipes():
+        raise CimcError(f"there is no recipe {name}", f"{suggest(name, built_in_recipes())} (a TOML file works too)")
+    return Recipe() if name.casefold() == "default" else find_recipe(_BUILT_IN / f"{name.casefold()}.toml")

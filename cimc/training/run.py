@@ -1,0 +1,236 @@
+"""One training run through the stages, a step at a time."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cimc.errors import CimcError
+from cimc.frontend.batches import Labelled
+from cimc.ir.graph import Graph, Stage
+from cimc.ir.model import CompiledModel, evaluating
+from cimc.ops.host import BatchNorm
+from cimc.training import monitor, stages
+from cimc.training.closed_loop import KLLoop
+from cimc.training.feed import Feed, reseed
+from cimc.training.losses import Objective, widened
+from cimc.training.metrics import Tally, choose_metric, main_output
+from cimc.training.optimizer import Optimizer
+from cimc.training.recipe import Recipe
+from cimc.training.redirection import Redirection
+from cimc.training.schedule import ProgressiveSchedule
+
+_SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
+
+
+@dataclass
+class Progress:
+    """With the tensors, all that a checkpoint needs."""
+
+    step: int = 0
+    entered: str = ""  # the last stage whose setup has run
+    losses: list[float] = field(default_factory=list)  # of this epoch so far
+    metric: str = ""
+    score: tuple[float, int] = (0.0, 0)
+    direction_errors: list[dict[str, float]] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=dict)
+    log: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Run:
+    """Stages are spans of steps. QAT and BAT share one optimizer and one cosine; the float stage has its own."""
+
+    def __init__(
+        self, model: CompiledModel, feed: Feed, objective: Objective, validate: Callable[[bool], float] | None
+    ) -> None:
+        self.model, self.feed, self.objective, self.validate = model, feed, objective, validate
+        self.recipe: Recipe = feed.recipe
+        shares, total = self.recipe.stages, max(1, round(self.recipe.epochs * feed.steps))
+        whole = shares.float + shares.qat + shares.bat
+        self.total = total if whole else 0
+        self.float_end = round(self.total * shares.float / (whole or 1))
+        self.qat_end = round(self.total * (shares.float + shares.qat) / (whole or 1))
+        self.progress = Progress()
+        reseed(self.recipe.seed, _SETUP)
+        rgr = self.recipe.rgr
+        self.rgr = Redirection(model, rgr.strength, rgr.decay, rgr.beta, rgr.alpha)
+        self.optimizer: Optimizer | None = None
+        self.schedule: ProgressiveSchedule | None = None
+        self.loop: KLLoop | None = None
+        self.tally: Tally | None = None
+
+    @property
+    def stage(self) -> str:
+        step = self.progress.step
+        return "float" if step < self.float_end else "qat" if step < self.qat_end else "bat"
+
+    @property
+    def graph(self) -> Graph:
+        """The one that the current stage trains."""
+        return self.model.reference if self.progress.entered == "float" else self.model.graph
+
+    def enter(self) -> None:
+        """Do what lies between the last stage and the one that is due."""
+        before, stage, model, data = self.progress.entered, self.stage, self.model, self.feed.data
+        if stage == before:
+            return
+        reseed(self.recipe.seed, _SETUP, self.progress.step)
+        if before == "float":
+            model.reference.eval().requires_grad_(False)
+            stages.adopt_float_weights(model)
+        guessed = model.provenance.calibration in ("batchnorm", "normal")
+        if before == "float" or (guessed and stage != "float"):
+            stages.calibrate(model, data, self.recipe.bat.gains)
+        if stage == "bat":
+            self._leave_qat()
+        self.progress.entered = stage
+        if before != "qat":
+            self.optimizer = self.loop = None
+        self._configure()
+
+    def _leave_qat(self) -> None:
+        ProgressiveSchedule(self.model, 0)
+        # Mapping again would throw away the gains of a model that comes trained.
+        wanted = self.qat_end > self.float_end or not self.model.provenance.trained or not self.total
+        if self.recipe.stages.map and wanted:
+            stages.map_to_chip(self.model, self.feed.data, self.recipe.bat.gains)
+        stages.end_qat(self.model)
+
+    def _configure(self) -> None:
+        """Set what the entered stage needs and a checkpoint does not hold."""
+        stage, recipe, model = self.progress.entered, self.recipe, self.model
+        if stage == "float":
+            trainable = {name: each.requires_grad for name, each in model.graph.named_parameters()}
+            for name, parameter in model.reference.named_parameters():
+                parameter.requires_grad_(trainable[name])
+        elif self.loop is None:
+            reseed(recipe.seed, _SAMPLE)
+            self.loop = KLLoop(model, self.feed.data, recipe.kl.threshold, recipe.kl.patience, self.rgr)
+            self.progress.counters = self.loop.counters = self.progress.counters or self.loop.counters
+        self.optimizer = self.optimizer or Optimizer(self.graph, recipe.optimizer)
+        self.schedule = None
+        if stage == "qat":
+            stages.start_qat(model, recipe.qat.momentum)
+            ramp = round((self.qat_end - self.float_end) * recipe.qat.ramp)
+            self.schedule = ProgressiveSchedule(model, ramp, recipe.qat.start_bits, self.progress.step - self.float_end)
+
+    def step(self, labelled: Labelled) -> None:
+        progress, graph, (batch, labels) = self.progress, self.graph.train(), labelled
+        in_float = progress.entered == "float"
+        on_chip = progress.entered == "bat" and graph.stage == Stage.FOLDED
+        if progress.entered == "bat" and self.total - progress.step <= self.recipe.bat.frozen_norms * (
+            self.total - self.qat_end
+        ):
+            for norm in graph.every(BatchNorm):
+                norm.eval()
+        with self._autocast():
+            teacher = None if in_float else self.objective.teacher(batch, labels)
+
+        def forward() -> tuple[list[Tensor], Tensor]:
+            with self._autocast():
+                outputs = graph(*batch)
+            return (outputs := widened(outputs)), self.objective(outputs, labels, teacher)
+
+        self.rgr.engage(not on_chip)
+        if not (in_float or on_chip) and self.recipe.rgr.strength and progress.step % self.recipe.rgr.probe_every == 0:
+            progress.direction_errors.append(asdict(self.rgr.probe(lambda: forward()[1])))
+        outputs, loss = forward()
+        if not loss.isfinite():
+            where = monitor.first_not_finite(graph, batch)
+            raise self._diverged(f"the output of {where} is not finite" if where else "every layer's output is finite")
+        loss.backward()
+        if where := monitor.first_bad_gradient(graph):
+            raise self._diverged(f"the gradient of {where} is not finite", "its gradient")
+        if self.optimizer:
+            span = (
+                (progress.step, self.float_end)
+                if in_float
+                else (progress.step - self.float_end, self.total - self.float_end)
+            )
+            self.optimizer.step(*span)
+        if self.schedule:
+            self.schedule.step()
+        self.model.provenance.trained = True
+        self._count(loss.item(), main_output(outputs), labels, teacher)
+        progress.step += 1
+
+    def _autocast(self) -> torch.autocast:
+        device, precision = self.feed.device.type, self.recipe.precision
+        native = (
+            torch.cpu._is_avx512_bf16_supported()
+            if device == "cpu"
+            else device == "cuda" and torch.cuda.is_bf16_supported(False)
+        )
+        return torch.autocast(device, torch.bfloat16, precision == "bfloat16" or (precision == "auto" and native))
+
+    def _diverged(self, cause: str, what: str = "the loss") -> CimcError:
+        return CimcError(
+            f"training stopped at step {self.progress.step + 1}, where {what} was NaN or infinite: {cause}",
+            "lower optimizer.rate in the recipe, or check the loss and the data; the last good checkpoint is kept",
+        )
+
+    def _count(self, loss: float, output: Tensor, labels: Tensor | None, teacher: list[Tensor] | None) -> None:
+        progress = self.progress
+        progress.losses.append(loss)
+        wanted = main_output(teacher) if labels is None and teacher else labels
+        if wanted is not None and not self.objective.own:
+            self.tally = Tally(choose_metric(output, labels, self.model.provenance.preprocessing))
+            self.tally.total, self.tally.count = progress.score
+            self.tally.add(output, wanted)
+            progress.metric, progress.score = self.tally.metric.name, (self.tally.total, self.tally.count)
+
+    def end_epoch(self) -> dict[str, Any]:
+        """Log the epoch, and let the closed loop act unless too little training is left to make use of it."""
+        progress, errors = self.progress, self.progress.direction_errors
+        reseed(self.recipe.seed, _EPOCH_END, progress.step)
+        entry: dict[str, Any] = {
+            "epoch": round(progress.step / self.feed.steps, 3),
+            "step": progress.step,
+            "stage": progress.entered,
+            "loss": sum(progress.losses) / len(progress.losses),
+            "metric": progress.metric or None,
+            "train": self.tally.score() if self.tally else None,
+            "val": self.validate(progress.entered == "float") if self.validate else None,
+            **{
+                f"direction_error_{key}": sum(each[key] for each in errors) / len(errors)
+                for key in ("ste", "rgr")
+                if errors
+            },
+            "layers": [],
+        }
+        if self.loop and progress.entered != "float":
+            acting = self.recipe.kl.enabled and self.total - progress.step >= self.feed.steps
+            with evaluating(self.model):
+                self.rgr.end_epoch()
+                divergences = self.loop.step() if acting else self.loop.divergences()
+                entry["layers"] = monitor.layer_records(self.model.graph, self.loop.batches, divergences, self.rgr)
+        progress.log.append(entry)
+        progress.losses, progress.direction_errors, progress.score = [], [], (0.0, 0)
+        return entry
+
+    def finish(self) -> None:
+        """Leave the model ready to export, whichever stages ran."""
+        self.enter()
+        reseed(self.recipe.seed, _FINISH)
+        stages.refresh_scales(self.model, self.feed.data)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        parts: dict[str, Any] = self._parts() | ({"optimizer": self.optimizer} if self.optimizer else {})
+        tensors = {f"{name}/{key}": each for name, part in parts.items() for key, each in part.state_dict().items()}
+        return asdict(self.progress), tensors
+
+    def restore(self, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        def part(name: str) -> dict[str, Tensor]:
+            return {key.partition("/")[2]: each for key, each in tensors.items() if key.startswith(name + "/")}
+
+        self.progress = Progress(**{name: record[name] for name in Progress.__dataclass_fields__})
+        for name, module in self._parts().items():
+            module.load_state_dict(part(name))
+        self._configure()
+        if self.optimizer:
+            self.optimizer.load_state_dict(part("optimizer"))
+
+    def _parts(self) -> dict[str, torch.nn.Module]:
+        return {"model": self.model, "float": self.model.reference, "rgr": self.rgr}

@@ -1,0 +1,80 @@
+"""Moving a compiled model between QAT and the chip's own arithmetic. Nothing here replaces a parameter."""
+
+from collections.abc import Sequence
+
+import torch
+
+from cimc.frontend.batches import Data, calibration_batches
+from cimc.ir.graph import Batch, Graph, Stage
+from cimc.ir.mapping import place
+from cimc.ir.model import CompiledModel, evaluating
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.gain_search import GainRule
+from cimc.ops.quantizer import Quantizer
+from cimc.passes.calibration import calibrate_chip, calibrate_scales, calibrate_steps, norm_statistics
+
+
+def start_qat(model: CompiledModel, momentum: float = 0.9) -> None:
+    """Layers compute the ideal product of noisy codes, and a moving average of each range drives its step."""
+    for quantizer in model.graph.every(Quantizer):
+        quantizer.momentum = momentum
+    set_bit_aligned(model.graph, False)
+
+
+def end_qat(model: CompiledModel) -> None:
+    """The steps become parameters again, and layers compute the chip's bits with the gains that they have."""
+    for quantizer in model.graph.every(Quantizer):
+        quantizer.momentum = None
+    set_bit_aligned(model.graph, True)
+
+
+def map_to_chip(model: CompiledModel, data: Data, gains: GainRule = "least-error") -> None:
+    """End QAT: calibrate the gains for the weights and widths as they are now, and correct BatchNorm for the ADC."""
+    graph, batches = model.graph, sample_of(model, data)
+    with evaluating(model):
+        set_bit_aligned(graph, False)
+        if graph.stage == Stage.FOLDED:
+            calibrate_chip(graph, batches, gains, norm_statistics(graph, batches))
+        end_qat(model)
+        place(graph)
+
+
+def calibrate(model: CompiledModel, data: Data, gains: GainRule = "least-error") -> None:
+    """Calibrate steps and gains afresh on real data, as compiling with that data would."""
+    graph, batches = model.graph, sample_of(model, data)
+    with evaluating(model):
+        # An untrained model also sheds the BatchNorm corrections of its last calibration.
+        if not model.provenance.trained:
+            adopt_float_weights(model)
+        set_bit_aligned(graph, False)
+        calibrate_steps(graph, batches)
+        if graph.stage == Stage.FOLDED:
+            faithful = graph if model.provenance.trained else model.reference.to(batches[0][0].device)
+            calibrate_chip(graph, batches, gains, norm_statistics(faithful, batches))
+    model.provenance.calibration, model.provenance.guessed_scales = "data", {}
+
+
+def refresh_scales(model: CompiledModel, data: Data) -> None:
+    """Fit the fixed-point scales and the placement to what training has left."""
+    if model.graph.stage == Stage.FOLDED:
+        with evaluating(model):
+            calibrate_scales(model.graph, sample_of(model, data))
+        place(model.graph)
+
+
+@torch.no_grad()
+def adopt_float_weights(model: CompiledModel) -> None:
+    """Copy in the float model's weights and statistics. Passes keep the keys, so the names match."""
+    own = model.graph.state_dict()
+    for name, tensor in model.reference.state_dict().items():
+        own[name].copy_(tensor)
+
+
+def set_bit_aligned(graph: Graph, aligned: bool) -> None:
+    for layer in graph.every(ArrayLayer):
+        layer.bit_aligned = aligned
+
+
+def sample_of(model: CompiledModel, data: Data) -> Sequence[Batch]:
+    device = next(model.parameters(), torch.zeros(0)).device
+    return [tuple(each.to(device) for each in batch) for batch, _ in calibration_batches(data, model.signature)]

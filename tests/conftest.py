@@ -1,0 +1,36 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from cimc.cli import main
+from cimc.kernels.library import available_paths, using_path
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=available_paths())
+def kernel_path(request):
+    with using_path(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder, and returns its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(word) for word in words])
+        return exit.value.code, *capsys.readouterr()
+
+    return run
