@@ -17,7 +17,7 @@ from cimc.frontend.capture import Capture, capture
 from cimc.frontend.data import Dataset
 from cimc.frontend.examples import example_call
 from cimc.frontend.synthesis import guessed_inputs
-from cimc.inputs import root_mean_square
+from cimc.inputs import InputSpec, root_mean_square
 from cimc.ir.model import CompiledModel, Provenance
 from cimc.passes.standard import PassOptions, standard_passes
 from cimc.pipeline.manager import Context, Observer, run_passes
@@ -32,7 +32,7 @@ def compile(
     example_inputs: Any = None,
     data: Data | None = None,
     *,
-    input_shape: str | Sequence[int] | Sequence[str] | None = None,
+    input_shape: str | Sequence[int] | Sequence[str] | Sequence[InputSpec] | None = None,
     normalize: str | Preprocessing | None = None,
     dump_dir: str | Path | None = None,
     print_after: str | Sequence[str] = (),
@@ -72,6 +72,7 @@ def compile(
             captured.example,
             batches,
             [None if each is None else each.cpu() for _, each in sample],
+            guessed=data is None,
             notes=captured.notes,
         )
         chosen = passes[: names.index(stop_after)] if stop_after else passes

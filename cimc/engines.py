@@ -15,10 +15,10 @@ from cimc.builds import backend_of
 from cimc.errors import CimcError
 from cimc.frontend.batches import batch_size, batches_of
 from cimc.frontend.data import Dataset
-from cimc.progress import Track
 from cimc.inputs import check_guess
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel, evaluating, programmed
+from cimc.progress import Track
 from cimc.runtime.host import Segment, read_model
 
 EngineName = Literal["torch", "runtime", "onnx"]

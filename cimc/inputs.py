@@ -43,7 +43,7 @@ def check_guess(guessed_scales: Mapping[str, float], inputs: Mapping[str, np.nda
         scale = root_mean_square(inputs[name])
         if scale > 3 * guess or 0 < scale < guess / 8:
             raise CimcError(
-                f"input {name} has a root mean square of {scale:.3g}, and calibration, without data, guessed {guess:.3g}",
+                f"input {name} has a root mean square of {scale:.3g}, and calibration without data guessed {guess:.3g}",
                 "compile again with --data, or train the build, which recalibrates it",
             )
 

@@ -62,7 +62,7 @@ def _host_products(graph: Graph) -> list[dict[str, str]]:
     for node in graph.fx.nodes:
         name = base_name(node.target)
         if name in _RECURRENT:
-            reason = "recurrent layers are not mapped to arrays"
+            reason = "an LSTM with projections is not mapped to arrays"
         elif not (name in _PRODUCTS or name.startswith("conv")):
             continue
         elif any(each.op == "get_attr" for each in node.all_input_nodes):

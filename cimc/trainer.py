@@ -56,7 +56,7 @@ def train(
     with torch.random.fork_rng(), torch.enable_grad():
         feed = Feed(data, model.signature, settings, place)
         scorer = None if val is None else Scorer(model, val)
-        validate = scorer and (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed))
+        validate = (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed)) if scorer else None
         run = Run(model, feed, Objective(model, settings, loss), validate)
         keeper = _Keeper(run, Path(build), resume, force) if build else None
         try:

@@ -63,7 +63,7 @@ class _Ranges(Sweep):
         graph, fixed = self.graph, FixedPoint(self.graph)
         for node in graph.fx.nodes:
             fixed.visit(node)
-        fraction_bits = {}
+        fraction_bits: dict[fx.Node, int] = {}
         for region in fixed.regions():
             peak = max(self.peaks.get(node, 0.0) for node in region)
             value_bits = graph.analog_target().rescale.value_bits

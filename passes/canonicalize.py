@@ -6,6 +6,10 @@ from typing import Any
 
 from torch import fx
 
+from cimc.errors import CimcError
+from cimc.frontend.recurrences import STATES
+from cimc.kernels.patches import Window
+from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.frontend.modes import BATCH_NORM, DROPOUT
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.operators import aten
@@ -40,6 +44,8 @@ class Canonicalize(Pass):
                 node.target, node.args = aten.expand_as.default, (source, node.args[0])
             elif node.target is BATCH_NORM:
                 _to_batch_norm(graph, node, constants)
+            elif node.target is STATES:
+                _to_loop(graph, node, constants)
             elif "dropout" in node.meta:
                 rate = DropoutRate(node.meta["origin"], node.meta.pop("dropout"))
                 node.update_kwarg("dropout_p", graph.call(rate, (), node, "dropout"))
@@ -63,3 +69,15 @@ def _to_batch_norm(graph: Graph, node: fx.Node, constants: Constants) -> None:
     # Each call keeps statistics of its own, since the chip's errors differ from call to call.
     statistics = constants.value(mean).clone(), constants.value(var).clone()
     graph.replace(node, graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node))
+
+
+def _to_loop(graph: Graph, node: fx.Node, constants: Constants) -> None:
+    args: list[Any] = list(node.args)
+    gates, state, weight, bias, cell = args
+    origin = node.meta["origin"] or cell
+    if not all(each is None or each in constants for each in (weight, bias)):
+        raise CimcError(f"the recurrent weights of {origin} change from call to call", "remove any weight dropout")
+    parameters = constants.parameter(weight), constants.parameter(bias) if bias else None
+    hidden = graph.call(HiddenStates(origin, cell, *parameters), (gates, state), node, "hidden")
+    product = graph.call(Layer(constants.path(weight), *parameters, Window()), (hidden,), node)
+    graph.replace(node, graph.call(Recurrence(origin, cell), (product, gates, state), node))

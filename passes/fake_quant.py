@@ -4,14 +4,15 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
+from cimc.passes.error_model import weight_noise
 from cimc.ir.graph import Graph, Stage, first_input, readers
-from cimc.ir.operators import base_name
+from cimc.ir.operators import arguments, base_name
 from cimc.ir.values import commutes_with_rounding
 from cimc.kernels.tiling import blocks_of, most_copies
 from cimc.ops.host import BatchNorm
-from cimc.ops.layer import Layer
+from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibration import calibrate_steps
 from cimc.pipeline.manager import Context, Pass
@@ -50,20 +51,6 @@ class FakeQuant(Pass):
         calibrate_steps(graph, context.batches)
 
 
-def weight_noise(layer: Layer, target: Target) -> float:
-    """The error that programming leaves on a weight of the planned width, as a share of the weights' range."""
-    if not (isinstance(target, AnalogTarget) and layer.weight_bits):
-        return 0.0
-    block = blocks_of(layer.rows, layer.columns // layer.window.groups, layer.window.groups, target)[0]
-    places = sum(4 ** (cell * target.cell.bits) for cell in range(target.cells(layer.weight_bits)))
-    sigma = (
-        target.noise.programming
-        * target.cell.largest
-        * math.sqrt(places / (layer.pins.copies or most_copies(block, target)))
-    )
-    return sigma / (2 ** (layer.weight_bits - 1) - 1)
-
-
 def _quantize_input(graph: Graph, sharing: list[tuple[fx.Node, Layer]]) -> None:
     nodes, layers = [node for node, _ in sharing], [layer for _, layer in sharing]
     value, bits = first_input(nodes[0]), max(layer.input_bits or 0 for layer in layers)
@@ -71,9 +58,11 @@ def _quantize_input(graph: Graph, sharing: list[tuple[fx.Node, Layer]]) -> None:
     while commutes_with_rounding(graph, path[-1]):
         path.append(first_input(path[-1]))
     relus = [each for each in path if base_name(each.target) == "relu"]
-    quantizer = Quantizer(layers[0].name, nn.Parameter(torch.zeros(())), bits, rectified=bool(relus))
     unshared = set(readers(value)) == set(nodes) and all(len(readers(each)) == 1 for each in path[1:])
-    if unshared and _ends_a_layer(graph, path[-1]):
+    moves = unshared and _ends_a_layer(graph, path[-1])
+    factors = _unit_factors(graph, layers, path if moves else path[:1])
+    quantizer = Quantizer(layers[0].name, nn.Parameter(torch.zeros(())), bits, rectified=bool(relus), factors=factors)
+    if moves:
         # The quantizer moves up to the layer before, where it takes over the ReLU.
         _insert(graph, quantizer, path[-1], readers(path[-1]), "input")
         for relu in relus:
@@ -83,6 +72,22 @@ def _quantize_input(graph: Graph, sharing: list[tuple[fx.Node, Layer]]) -> None:
         _insert(graph, quantizer, value, nodes, "input")
     for layer in layers:
         layer.source, layer.input_bits = quantizer, bits
+
+
+def _unit_factors(graph: Graph, layers: list[Layer], path: list[fx.Node]) -> Tensor | None:
+    """Room for smoothing, where the layers' channels are those of `path[-1]`, which the quantizer will read."""
+    rank, shape = layers[0].rank, path[-1].meta["shape"]
+    # The factors fold into the rescale of the layer or the BatchNorm before, so they must lie along its channels.
+    before = graph.op_of(path[-1], Layer)
+    theirs = before.rank if before else len(shape) - 2 if graph.op_of(path[-1], BatchNorm) else rank
+
+    def keeps_channels(node: fx.Node) -> bool:
+        name = base_name(node.target)
+        spatial = name == "pad" and len(arguments(node)["pad"]) <= 2 * rank
+        return spatial or name in ("relu", f"max_pool{rank}d") or bool(rank and graph.op_of(node, Spread))
+
+    possible = {theirs, *(each.rank for each in layers)} == {rank} and all(map(keeps_channels, path[:-1]))
+    return torch.ones(shape[-1 - rank], *[1] * rank) if possible and shape[-1 - rank] > 1 else None
 
 
 def _quantize_output(graph: Graph, node: fx.Node, layer: Layer) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from cimc.ir.values import norm_after
 from cimc.ir.fixed_point import FixedPoint
 from cimc.ir.graph import Graph, Kind, Stage, first_input, readers
 from cimc.ir.operators import arguments, base_name
@@ -51,8 +52,7 @@ def _folded(graph: Graph, node: fx.Node, fixed: FixedPoint, erased: set[fx.Node]
     """Fold what starts at a node, and return the node that now stands for it."""
     widths = graph.analog_target().rescale
     if layer := graph.op_of(node, ArrayLayer):
-        # BatchNorm's channels are axis 1, which is a linear layer's output axis only for a matrix.
-        norm = _absorb(graph, node, BatchNorm, erased) if layer.rank + 2 == len(node.meta["shape"]) else None
+        norm = _absorb(graph, node, BatchNorm, erased) if norm_after(graph, node) else None
         layer.rescale = Rescale(layer.name, widths, norm, _absorb(graph, node, Quantizer, erased))
         graph.add_op(layer.rescale, "rescale")
         return node
@@ -61,15 +61,13 @@ def _folded(graph: Graph, node: fx.Node, fixed: FixedPoint, erased: set[fx.Node]
     norm, quantizer = graph.op_of(node, BatchNorm), graph.op_of(node, Quantizer)
     if norm or quantizer:
         quantizer = quantizer or _absorb(graph, node, Quantizer, erased)
-        replacement, role = Rescale(graph.op(node).name, widths, norm, quantizer, input_fraction_bits=0), "rescale"
+        rescale = Rescale(graph.op(node).name, widths, norm, quantizer, input_fraction_bits=0)
+        new = graph.call(rescale, (first_input(node),), node, "rescale")
     elif settings := _average_settings(node):
-        replacement, role = (
-            Average(node.meta.get("origin", ""), multiplier_bits=widths.multiplier_bits, **settings),
-            "average",
-        )  # type: ignore[assignment]
+        average = Average(node.meta.get("origin", ""), multiplier_bits=widths.multiplier_bits, **settings)
+        new = graph.call(average, (first_input(node),), node, "average")
     else:
         return node
-    new = graph.call(replacement, (first_input(node),), node, role)
     graph.replace(node, new)
     return new
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from cimc.passes.reconstruct import Reconstruct
+from cimc.passes.smooth import Smooth
 from cimc.errors import CimcError, suggest
 from cimc.ops.gain_search import GainRule
 from cimc.ops.layer import Layer
@@ -28,6 +30,8 @@ class PassOptions:
     threshold: float = 1.0
     widest_last: bool = True
     quantize_outputs: bool = False
+    smooth: bool = True
+    reconstruct: bool = True
     gains: GainRule = "least-error"
 
 
@@ -43,6 +47,8 @@ def standard_passes(options: PassOptions, refusal: Callable[[Layer], str | None]
         Canonicalize(),
         Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules, refusal),
         FakeQuant(options.quantize_outputs),
+        *[Smooth()] * options.smooth,
+        *[Reconstruct()] * options.reconstruct,
         Lower(),
         Tile(),
         FoldGains(options.gains),

@@ -52,7 +52,8 @@ def test_onnx_has_custom_ops_with_bodies_and_no_paths(residual):
 def test_the_runtime_imports_no_torch(residual):
     model, folder, x = residual
     np.save(folder.parent / "x.npy", x.numpy())
-    code = "import sys, cimc, numpy as np; print(cimc.runtime.load('build').run(np.load('x.npy')).tolist()); sys.exit('torch' in sys.modules)"
+    code = "import sys, cimc, numpy as np; print(cimc.runtime.load('build').run(np.load('x.npy')).tolist())"
+    code += "; sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=folder.parent, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout) == model(x).tolist()
 

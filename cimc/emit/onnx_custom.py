@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from cimc.emit import onnx_functions as bodies
 from cimc.emit.builder import Builder
-from cimc.emit.onnx_host import OPSET, exported
+from cimc.emit.onnx_host import OPSET, exported, smoothed
 from cimc.ir.model import CompiledModel
 from cimc.kernels.tiling import diagonal
 from cimc.ops.quantizer import Quantizer
@@ -35,14 +35,14 @@ class _Writer:
     def expand(self, op: Builder, key: str, x: str) -> str:
         module = self.graph.ops[key]
         if isinstance(module, Quantizer):
-            inputs = x, *np.float32([module.step().item(), *module.codes])  # type: ignore[misc, arg-type]
+            inputs = smoothed(op, module, x), *np.float32([module.step().item(), *module.codes])  # type: ignore[misc, arg-type]
             codes = self._call(op, "Quantize", key, bodies.QUANTIZE_INPUTS, inputs, bodies.quantize)
             return op.Mul(codes, inputs[1]) if module.feeds_host else codes
         if isinstance(module, Rescale):
-            rank = self.ranks[key] if module.norm else 1
+            axis = module.channel_axis(self.ranks[key])
             integers = op.Round(op.Mul(x, np.float32(2.0 ** (module.input_fraction_bits or 0))))
             acc = op.Cast(op.Clip(integers, np.float32(-(2**30)), np.float32(2**30)), to=TensorProto.INT32)
-            channels = (-1, *[1] * (rank - 2)) if module.norm else ()
+            channels = () if axis is None else (-1, *[1] * (self.ranks[key] - 1 - axis))
             return self._in_units(op, key, self._rescale(op, key, op.Unsqueeze(acc, [0]), (), channels))
         layer = self.program.plan.layers[key]
         rank = len(layer.window.kernel)

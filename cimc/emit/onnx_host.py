@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
+from functools import partial
+from cimc.emit.onnx_loops import scan
+from cimc.ops.recurrent import Recurrence
 from cimc.emit.builder import Builder
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph
@@ -29,7 +32,7 @@ Expansion = Callable[[Builder, str, str], str]
 class _Host(nn.Module):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.compiled = graph
+        self.compiled, self.looped = graph, graph.loop_nodes()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         # The clone gives each output a name of its own, even one that is an input or is returned twice.
@@ -37,6 +40,11 @@ class _Host(nn.Module):
 
     def _visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
         key = str(node.target)
+        if node in self.looped:
+            return [None]
+        if isinstance(op, Recurrence):
+            _, gates, state = args[0]
+            return [_opaque(key, (gates, state), [gates.shape[0], *state.shape])]
         if isinstance(op, ArrayLayer):
             return [_opaque(key, args[0], op.output_shape(args[0][0].shape))]
         if isinstance(op, Quantizer | Rescale):
@@ -60,21 +68,19 @@ def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
             continue
         key = node.attribute[0].s.decode()
         op = Builder(f"{key}/{index}/")
-        expand(op, key, node.input[0] if node.input else "")
+        if isinstance(module := model.graph.ops[key], Recurrence):
+            scan(op, module.cell, node.input[0], node.input[1], partial(_loop_body, model.graph, key, expand))
+        else:
+            expand(op, key, node.input[0] if node.input else "")
         op.nodes[-1].output[0] = node.output[0]
         nodes += op.nodes
         proto.graph.initializer.extend(op.constants)
     proto.graph.ClearField("node")
     proto.graph.node.extend(nodes)
     # The exporter's notes hold stack traces, with the paths of the machine that compiled.
-    for part in (
-        proto,
-        proto.graph,
-        *proto.graph.node,
-        *proto.graph.input,
-        *proto.graph.output,
-        *proto.graph.initializer,
-    ):
+    graph = proto.graph
+    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
+    for part in parts:
         part.ClearField("metadata_props")
     proto.graph.ClearField("value_info")
     imports = [each for each in proto.opset_import if each.domain != _OPAQUE]
@@ -82,6 +88,23 @@ def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
     proto.opset_import.extend(imports)
     proto.producer_name, proto.producer_version = "cimc", ""
     return proto
+
+
+def smoothed(op: Builder, quantizer: Quantizer, x: str) -> str:
+    return x if (factors := quantizer.smoothing()) is None else op.Mul(x, factors.cpu().numpy())
+
+
+def _loop_body(graph: Graph, key: str, expand: Expansion, op: Builder, x: str) -> str:
+    end = next(node for node, _ in graph.calls(Recurrence) if node.target == key)
+    for node in graph.loop(end)[1:]:
+        layer = graph.op_of(node, Layer)
+        if layer is None or isinstance(layer, ArrayLayer):
+            x = expand(op, str(node.target), x)
+        else:
+            weights = expand(op, str(node.target), "") if layer.weight_quantizer else layer.filters().detach().cpu().numpy()
+            x = op.MatMul(x, op.Transpose(weights))
+            x = x if layer.bias is None else op.Add(x, layer.bias.detach().cpu().numpy())
+    return x
 
 
 def _traced(model: CompiledModel) -> onnx.ModelProto:

@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from cimc.emit.builder import Builder
-from cimc.emit.onnx_host import exported
+from cimc.emit.onnx_host import exported, smoothed
 from cimc.ir.model import CompiledModel
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
@@ -32,7 +32,8 @@ def _activation(op: Builder, quantizer: Quantizer, x: str) -> str:
     """Narrow activations ride in bytes, and the Clip holds them to their width."""
     step, (low, high) = np.float32(quantizer.step().item()), quantizer.codes
     zero = np.zeros((), f"{'int' if quantizer.signed else 'uint'}{8 if quantizer.bits <= 8 else 16}")
-    return op.DequantizeLinear(op.QuantizeLinear(op.Clip(x, low * step, high * step), step, zero), step, zero)
+    clipped = op.Clip(smoothed(op, quantizer, x), low * step, high * step)
+    return op.DequantizeLinear(op.QuantizeLinear(clipped, step, zero), step, zero)
 
 
 def _weights(op: Builder, layer: Layer) -> str:

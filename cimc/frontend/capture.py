@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from cimc.frontend.recurrences import SplitRecurrences
 from cimc.errors import CimcError, first_line
 from cimc.frontend import modes
 from cimc.frontend.functional import functional, tidy
@@ -45,7 +46,8 @@ class _FlatCall(nn.Module):
         remaining, outputs = iter(tensors), list[Tensor]()
         values = {name: tree.fill(remaining) for name, tree in self.given.items()}
         args = [values.pop(name) for name in self.positional]
-        result = self.model(*args, **values)
+        with SplitRecurrences():
+            result = self.model(*args, **values)
         return Tree.of(result, outputs, "the model's output"), tuple(outputs)
 
 
@@ -118,7 +120,7 @@ def _exported(call: _FlatCall, example: list[Tensor]) -> ExportedProgram:
         with quiet_tracing():
             program = torch.export.export(call, tuple(each.clone() for each in example), dynamic_shapes=(free,))
     except Exception as error:
-        hint = "a graph cannot branch on a tensor's values or leave torch: use torch.where, or move that code out of forward"
+        hint = "a graph cannot branch on values or leave torch: use torch.where, or move that code out of forward"
         raise CimcError(f"the model cannot be captured{_blame(error)}: {first_line(error)}", hint) from error
     tidy(program.graph)
     return program

@@ -5,6 +5,7 @@ from torch import fx
 from torch.export import ExportedProgram, default_decompositions
 from torch.export.graph_signature import OutputKind
 
+from cimc.frontend.recurrences import STATES
 from cimc.errors import CimcError
 from cimc.frontend.modes import BATCH_NORM, DROPOUT
 from cimc.ir.operators import aten, base_name, is_allowed, name_of
@@ -50,7 +51,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         program.graph_module.recompile()
         table = default_decompositions()
         program = program.run_decompositions(
-            {op: table[op] for op in table.keys() if not is_allowed(op) and op not in _RENAMED}
+            {op: table[op] for op in list(table) if not is_allowed(op) and op not in _RENAMED}
         )
         tidy(program.graph)
         foreign = _foreign(program.graph)
@@ -72,7 +73,8 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
 def _foreign(graph: fx.Graph) -> list[fx.Node]:
     calls = (node for node in graph.nodes if node.op == "call_function")
-    return [node for node in calls if not (is_allowed(node.target) or node.target in (DROPOUT, BATCH_NORM, *_RENAMED))]
+    known = DROPOUT, BATCH_NORM, STATES, *_RENAMED
+    return [node for node in calls if not (is_allowed(node.target) or node.target in known)]
 
 
 def _changes_only_itself(node: fx.Node) -> bool:

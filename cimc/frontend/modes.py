@@ -16,8 +16,8 @@ _library = torch.library.Library("cimc", "DEF")
 _library.define("dropout(Tensor x, float rate, str form) -> Tensor")
 _library.impl("dropout", lambda x, rate, form: x.clone(), "CompositeImplicitAutograd")
 _library.define(
-    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, float momentum, float eps, bool frozen)"
-    " -> Tensor"
+    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor var, float momentum, float eps,"
+    " bool frozen) -> Tensor"
 )
 _library.impl(
     "batch_norm",

@@ -34,6 +34,7 @@ def guessed_inputs(graph: Graph, example: Batch, batch_is_free: bool, track: Tra
     if not (norms and free):
         return tuple(each.detach() for each in inputs), "normal"
     optimizer = torch.optim.Adam(free, betas=(0.8, 0.95))
+    _fit_scale(graph, inputs, norms)
     for step in track(range(_STEPS), "synthesising inputs", _STEPS):
         # Adam moves each element by about its rate, so the rate follows the inputs' own scale.
         optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / _STEPS) * free[0].square().mean().sqrt().item()
@@ -44,6 +45,20 @@ def guessed_inputs(graph: Graph, example: Batch, batch_is_free: bool, track: Tra
         loss.backward(inputs=free)
         optimizer.step()
     return tuple(each.detach() for each in inputs), "batchnorm"
+
+
+@torch.no_grad()
+def _fit_scale(graph: Graph, inputs: Batch, norms: list[fx.Node]) -> None:
+    """Bring the noise near the size that the first BatchNorm remembers, which small steps would take long to reach."""
+
+    def mismatch(scale: float) -> float:
+        scaled = tuple(each * scale if each.is_floating_point() else each for each in inputs)
+        return _mismatch(graph, scaled, norms[:1]).nan_to_num(torch.inf).item()
+
+    scale = min((4.0**power for power in (0, -1, 1, -2, 2, 3, 4)), key=mismatch)
+    for each in inputs:
+        if each.is_floating_point():
+            each.mul_(scale)
 
 
 def _drawn(example: Tensor, count: int | None) -> Tensor:
@@ -58,7 +73,7 @@ def _mismatch(graph: Graph, inputs: Batch, norms: list[fx.Node]) -> Tensor:
 
     def compare(node: fx.Node, results: list[Any]) -> None:
         if node in watched:
-            mean, var = (getattr(graph.tensors, each.target) for each in watched[node].args[3:5])  # type: ignore[union-attr]
+            mean, var = (getattr(graph.tensors, str(each.target)) for each in watched[node].args[3:5])  # type: ignore[union-attr]
             x, axes = results[0], [0, *range(2, results[0].ndim)]
             seen = x.mean(axes)
             spread = (x.square().mean(axes) - seen.square()).clamp(min=0)

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 
+from cimc.ops.recurrent import HiddenStates, Recurrence
+from cimc.ir.node_records import graph_of, node_record
+from cimc.ir.operators import any_operator
 from cimc.errors import CimcError
 from cimc.ir.operators import base_name
 from cimc.ops.base import Op
@@ -47,6 +50,13 @@ class Graph(nn.Module):
         self.ops = nn.ModuleDict()
         self.tensors = nn.Module()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Neither ATen operators nor a long chain of nodes can be pickled as they are."""
+        return super().__getstate__() | {"fx": [node_record(node) for node in self.fx.nodes]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"fx": graph_of(state["fx"], any_operator)})
+
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         return self.sweep([inputs])[0]
 
@@ -60,16 +70,21 @@ class Graph(nn.Module):
         values: list[dict[fx.Node, Any]] = [{} for _ in batches]
         inputs = [iter(batch) for batch in batches]
         readers = {node: len(node.users) for node in self.fx.nodes}
+        unwatched = set() if visit or observe else self.loop_nodes()
         for node in self.fx.nodes:
             args = [tuple(map_arg(node.args, known.__getitem__)) for known in values]
             if node.op == "output":
                 break
-            if node.op == "placeholder":
+            if node in unwatched:
+                results: list[Any] = [None] * len(batches)
+            elif node.op == "placeholder":
                 results = [next(remaining) for remaining in inputs]
             elif node.op == "get_attr":
                 results = [getattr(self.tensors, node.target)] * len(batches)
             elif node.op == "call_module":
                 op = self.op(node)
+                if isinstance(op, Recurrence):
+                    args = [([self.op(step) for step in self.loop(node)[1:]], *each[1:]) for each in args]
                 results = visit(node, op, args) if visit else [op(*each) for each in args]
             else:
                 kwargs = [dict(map_arg(node.kwargs, known.__getitem__)) for known in values]
@@ -85,6 +100,17 @@ class Graph(nn.Module):
                 for known in values if not readers[source] else ():
                     del known[source]
         return [list(each[0]) for each in args]
+
+    def loop(self, end: fx.Node) -> list[fx.Node]:
+        """The nodes that a recurrence runs at each step, from the one that stands for the hidden state."""
+        nodes = [first_input(end)]
+        while not self.op_of(nodes[0], HiddenStates):
+            nodes.insert(0, first_input(nodes[0]))
+        return nodes
+
+    def loop_nodes(self) -> set[fx.Node]:
+        """All nodes inside loops. Only calibration needs their values over a whole sequence."""
+        return {node for end, _ in self.calls(Recurrence) for node in self.loop(end)}
 
     @torch.no_grad()
     def annotate(self, example: Batch) -> list[Tensor]:

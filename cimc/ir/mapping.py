@@ -33,7 +33,7 @@ def place(graph: Graph) -> None:
             left = array.max_chips * array.per_chip - used
             raise CimcError(
                 f"{layer.name} needs {wanted} arrays, and {layer.target.name} has {left} left",
-                f"raise array.max_chips in the target file, or keep the layer off the arrays with --digital {layer.name}",
+                f"raise array.max_chips in the target, or keep the layer off the arrays with --digital {layer.name}",
             )
         layer.first_array = used
         used += wanted

@@ -21,7 +21,8 @@ Calibration = Literal["data", "sample", "batchnorm", "normal"]
 
 # Settings that training changes and that are not tensors. They travel with the state dict.
 _LIVE_FIELDS = (
-    "bits signed noise input_bits weight_bits first_array bit_aligned fraction_bits input_fraction_bits frozen".split()  # noqa: SIM905
+    *("bits", "signed", "smoothed", "noise", "input_bits", "weight_bits", "first_array", "bit_aligned"),
+    *("fraction_bits", "input_fraction_bits", "frozen"),
 )
 
 

@@ -25,15 +25,15 @@ _SCALAR_NAMES = {function: name for name, function in _SCALAR.items()}
 _COMPOSITE = frozenset(
     """
     __and__ __or__ adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
-    adaptive_max_pool3d addmm all any arange argmax argmin avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm cat chunk
-    clamp conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d cumsum detach einsum elu expand_as eye
-    flatten full_like gelu glu group_norm gru hardsigmoid hardswish hardtanh index instance_norm layer_norm leaky_relu
-    linalg_vector_norm linear linspace log_softmax lstm masked_fill matmul max max_pool1d max_pool2d max_pool3d mean min
-    mish movedim narrow new_full new_ones new_zeros ones ones_like pad pixel_shuffle pixel_unshuffle prelu randn_like
-    relu6 reshape reshape_as rms_norm rnn_relu rnn_tanh roll rsub scaled_dot_product_attention silu softmax softplus split
-    squeeze stack std sum sym_numel sym_size t to transpose tril triu type_as unbind unflatten unfold upsample_bicubic2d
-    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
-    var where zeros zeros_like
+    adaptive_max_pool3d addmm all any arange argmax argmin avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm cat
+    chunk clamp conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d cumsum detach einsum elu
+    expand_as eye flatten full_like gelu glu group_norm gru hardsigmoid hardswish hardtanh index instance_norm
+    layer_norm leaky_relu linalg_vector_norm linear linspace log_softmax lstm masked_fill matmul max max_pool1d
+    max_pool2d max_pool3d mean min mish movedim narrow new_full new_ones new_zeros ones ones_like pad pixel_shuffle
+    pixel_unshuffle prelu randn_like relu6 reshape reshape_as rms_norm rnn_relu rnn_tanh roll rsub
+    scaled_dot_product_attention silu softmax softplus split squeeze stack std sum sym_numel sym_size t to transpose
+    tril triu type_as unbind unflatten unfold upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var where zeros zeros_like
     """.split()  # noqa: SIM905
 )
 # These depend on strides, and array layers write channels last.
@@ -57,13 +57,18 @@ def name_of(target: Any) -> str:
     return _SCALAR_NAMES.get(target) or str(target)
 
 
-def lookup(name: str) -> Callable[..., Any]:
-    """The allowed operator of that name; ValueError where there is none."""
+def any_operator(name: str) -> Any:
+    """The operator of that name, allowed or not; None where there is none."""
     if name in _SCALAR:
         return _SCALAR[name]
     namespace, packet, overload = name.split(".")
-    found = getattr(getattr(aten, packet, None), overload, None) if namespace == "aten" else None
-    if found is None or not is_allowed(found):
+    return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
+
+
+def lookup(name: str) -> Callable[..., Any]:
+    """The allowed operator of that name; ValueError where there is none."""
+    found = any_operator(name) if name in _SCALAR or name.startswith("aten.") else None
+    if not is_allowed(found):
         raise ValueError(f"{name} is not an allowed operator")
     return found
 

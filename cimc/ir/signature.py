@@ -57,8 +57,9 @@ class Tree(BaseModel):
             return self.value
         items, kind = [item.fill(tensors) for item in self.items], _find_class(self.origin)
         if self.kind != "dict":
-            named = kind is not None and issubclass(kind, tuple) and hasattr(kind, "_fields")
-            return tuple.__new__(kind, items) if named else tuple(items) if self.kind == "tuple" else items  # type: ignore[type-var]
+            if kind is not None and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+                return tuple.__new__(kind, items)
+            return tuple(items) if self.kind == "tuple" else items
         entries: dict[Any, Any] = dict(zip(self.keys, items, strict=True))
         if kind is None or not dataclasses.is_dataclass(kind):
             return entries
@@ -82,7 +83,7 @@ class Tree(BaseModel):
             return []
         if self.kind in ("tuple", "list") and isinstance(value, tuple | list) and len(value) == len(self.items):
             return [each for item, part in zip(self.items, value, strict=True) for each in item.take(part, where)]
-        entries = vars(value) if dataclasses.is_dataclass(value) else value
+        entries: Any = vars(value) if dataclasses.is_dataclass(value) else value
         if self.kind == "dict" and isinstance(entries, Mapping) and set(entries) == set(self.keys):
             return [
                 each for key, item in zip(self.keys, self.items, strict=True) for each in item.take(entries[key], where)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from cimc.ops.recurrent import Recurrence
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.values import rescale_of
 from cimc.ops.array_layer import ArrayLayer
@@ -39,6 +40,9 @@ class Sweep:
         self.graph.sweep(batches, self._visit, self.value)
 
     def _visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
+        if isinstance(op, Recurrence):
+            body = [each.in_float if isinstance(each, ArrayLayer) else each for each in args[0][0]]
+            return [op(body, *each[1:]) for each in args]
         if not isinstance(op, Layer | BatchNorm | Quantizer | Rescale | Average):
             return [op(*each) for each in args]
         values = [each[0] for each in args]

@@ -2,10 +2,11 @@
 
 from torch import fx
 
-from cimc.ir.graph import Graph, first_input
+from cimc.ir.graph import Graph, first_input, readers
 from cimc.ir.operators import arguments, base_name
 from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.layer import Spread
+from cimc.ops.host import BatchNorm
+from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale
 
@@ -34,3 +35,14 @@ def rescale_of(graph: Graph, node: fx.Node) -> Rescale | None:
     """The rescale that yields a node's value."""
     layer = graph.op_of(node, ArrayLayer)
     return layer.rescale if layer else graph.op_of(node, Rescale)
+
+
+def norm_after(graph: Graph, node: fx.Node) -> BatchNorm | None:
+    """The BatchNorm over a layer's columns that alone reads it, or that has folded into its rescale."""
+    layer, following = graph.op_of(node, Layer), readers(node)
+    if rescale := rescale_of(graph, node):
+        return rescale.norm
+    # BatchNorm's channels are axis 1, which is a linear layer's output axis only for a matrix.
+    if layer and len(following) == 1 and layer.rank + 2 == len(node.meta["shape"]):
+        return graph.op_of(following[0], BatchNorm)
+    return None

@@ -71,8 +71,8 @@ def patches_of(codes: np.ndarray, window: Window) -> Patches:
     padded = tuple(size + 2 * pad for size, pad in zip(space, window.padding, strict=True))
     shape = (*leading, *padded, codes.shape[-1])
     flat = np.zeros(math.prod(shape) + SLACK, codes.dtype)
-    inside = (slice(pad, pad + size) for size, pad in zip(space, window.padding, strict=True))
-    flat[:-SLACK].reshape(shape)[(..., *inside, slice(None))] = codes
+    inside = [slice(pad, pad + size) for size, pad in zip(space, window.padding, strict=True)]
+    flat[:-SLACK].reshape(shape)[(*[slice(None)] * len(leading), *inside)] = codes
     bases, offsets, positions = _addresses(math.prod(leading), padded, codes.shape[-1], window)
     return Patches(flat, bases, offsets, (*leading, *positions))
 

@@ -29,6 +29,7 @@ class Chip:
     """One layer's share of a programmed chip: the seed of its cells' errors, and its stream of read noise."""
 
     seed: tuple[int, ...]
+    share: float = 1.0  # of the target's noise
     reads: np.random.Generator = field(init=False)
 
     def __post_init__(self) -> None:
@@ -77,12 +78,16 @@ class ArrayLayer(Layer):
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()
         if self.training or not (self.rescale and self.bit_aligned):
-            value = self.accumulated(x)
-            return self.rescale.in_float(value) if self.rescale else value
+            return self.in_float(x)
         patches, (arrays, noise) = self.patches(x), self._programmed(None)
         integers = product.rescaled(arrays, patches, self.integers(), noise, _threads())
         exact = self._as_output(integers, patches, x.device) * self.rescale.step()
-        return with_gradient(exact, self.rescale.in_float(self.accumulated(x))) if torch.is_grad_enabled() else exact
+        return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
+
+    def in_float(self, x: Tensor) -> Tensor:
+        """With the rescale in float."""
+        value = self.accumulated(x)
+        return self.rescale.in_float(value) if self.rescale else value
 
     def accumulated(self, x: Tensor) -> Tensor:
         """The layer's real value, before any BatchNorm or quantizer that folds into its rescale."""
@@ -169,9 +174,9 @@ class ArrayLayer(Layer):
         if not (self._kept and self._kept[0] == key and np.array_equal(self._kept[1], codes)):
             arrays = self.arrays(codes)
             if self.chip:
-                arrays = arrays.with_errors(noise.programming, self.rows, np.random.default_rng([*self.chip.seed, 0]))
+                arrays = arrays.with_errors(noise.programming * self.chip.share, self.rows, np.random.default_rng([*self.chip.seed, 0]))
             self._kept = key, codes, arrays
-        return self._kept[2], ReadNoise.drawn(noise.read, self.chip.reads) if self.chip else product.QUIET
+        return self._kept[2], ReadNoise.drawn(noise.read * self.chip.share, self.chip.reads) if self.chip else product.QUIET
 
     def _realised_weights(self, arrays: Arrays) -> Tensor:
         """The weights that the cells hold, errors included, in steps and shaped as filters."""

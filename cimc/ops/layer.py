@@ -71,11 +71,27 @@ class Layer(Op):
         return self.weight.numel() // self.columns
 
     def filters(self) -> Tensor:
-        """The weights as (out, in, ...), whatever the layout of the parameter."""
+        """The weights as (out, in, ...), whatever the parameter's layout, and with the input's smoothing undone."""
+        filters = self._swapped(self.weight)
+        return filters if (factors := self._smoothing()) is None else filters / factors
+
+    @torch.no_grad()
+    def set_filters(self, filters: Tensor) -> None:
+        filters = filters.to(self.weight.device)
+        self.weight.copy_(self._swapped(filters if (factors := self._smoothing()) is None else filters * factors))
+
+    def _swapped(self, weights: Tensor) -> Tensor:
+        """From the parameter's layout to the filters', and back."""
         if self.layout == "out_in":
-            return self.weight
-        swapped = self.weight.unflatten(0, (self.window.groups, -1)).transpose(1, 2).flatten(0, 1)
+            return weights
+        swapped = weights.unflatten(0, (self.window.groups, -1)).transpose(1, 2).flatten(0, 1)
         return swapped.flip(list(range(2, swapped.ndim))) if self.rank else swapped
+
+    def _smoothing(self) -> Tensor | None:
+        if not self.source or (factors := self.source.smoothing()) is None:
+            return None
+        groups = self.window.groups
+        return factors if groups == 1 else factors.unflatten(0, (groups, -1)).repeat_interleave(self.columns // groups, 0)
 
     def quantized_filters(self) -> Tensor:
         return self.weight_quantizer(self.filters()) if self.weight_quantizer else self.filters()

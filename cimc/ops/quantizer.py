@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,8 @@ _TRACKED = 2**16  # elements of a batch that the moving average looks at
 class Quantizer(Op):
     """Rounds to codes and returns them in real units, as `code * step`.
 
-    `log_step` is a scalar for an activation, and has one entry an output channel for weights.
+    `log_step` is a scalar for an activation, and has one entry an output channel for weights. Once `smoothed`, it
+    first multiplies each channel by its entry of `factors`, and the layers that it feeds divide their weights by that.
     """
 
     kind = "quantize"
@@ -32,6 +33,8 @@ class Quantizer(Op):
     rectified: bool = False  # a ReLU comes before it or was absorbed, so it is unsigned whatever the data
     feeds_host: bool = False  # float operators read its output, not layers alone
     noise: float = 0.0  # the programming error of a weight, as a share of the range
+    factors: Tensor | None = field(default_factory=lambda: None)  # [channel, 1, ...], wherever smoothing is possible
+    smoothed: bool = False
 
     def __post_init__(self) -> None:
         # A trainer sets these, and they are not saved with the graph.
@@ -53,8 +56,18 @@ class Quantizer(Op):
         step = self.step() if self.momentum is None else self.step().detach()
         return step.view(-1, *[1] * (x.ndim - 1)) if step.ndim else step
 
+    def smoothing(self) -> Tensor | None:
+        return self.factors if self.smoothed else None
+
+    def scaled(self, x: Tensor) -> Tensor:
+        return x if (factors := self.smoothing()) is None else x * factors
+
+    def in_steps(self, x: Tensor) -> Tensor:
+        """An input before rounding."""
+        return self.scaled(x) / self.step_for(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        x = x.float()
+        x = self.scaled(x.float())
         if self.training and self.momentum is not None:
             self._track(x.detach(), self.momentum)
         step, (low, high) = self.step_for(x), self.codes
@@ -65,6 +78,7 @@ class Quantizer(Op):
     @torch.no_grad()
     def calibrate(self, values: Sequence[Tensor]) -> None:
         """Take the sign and the range that suit `values`."""
+        values = [self.scaled(each) for each in values]
         if not self.log_step.ndim:
             least, greatest = min(each.min().item() for each in values), max(each.max().item() for each in values)
             self.signed = not self.rectified and (least < 0 or greatest == 0)
@@ -91,12 +105,19 @@ class Quantizer(Op):
 
     @torch.no_grad()
     def _track(self, x: Tensor, momentum: float) -> None:
-        if not self.log_step.ndim and x.ndim:
-            x = x[:: max(1, x.numel() // _TRACKED)]
-        self._set_range(momentum * self.step() * self.codes[1] + (1 - momentum) * self._best_range([x]))
+        stride, bound = max(1, x.numel() // _TRACKED), self.step() * self.codes[1]
+        if self.log_step.ndim:
+            # A large layer's channels take turns, and each makes up for the steps that it missed.
+            some = slice(int(torch.randint(min(stride, len(x)), ())), None, stride)
+            best = channel_ranges(x[some], self.codes[1], self.noise)
+            bound[some] = best.lerp(bound[some], momentum**stride).where(best > 0, bound[some])
+        else:
+            bound = self._best_range([x[::stride] if x.ndim else x]).lerp(bound, momentum)
+        self._set_range(bound)
 
     def type_name(self) -> str:
         return f"{'i' if self.signed else 'u'}{self.bits}"
 
     def details(self) -> list[str]:
-        return [f"{self.type_name()} step={span(self.step())}"]
+        smoothing = "" if (factors := self.smoothing()) is None else f" smoothing={span(factors)}"
+        return [f"{self.type_name()} step={span(self.step())}{smoothing}"]

@@ -47,6 +47,8 @@ class Rescale(Op):
         if self.norm:
             scale, shift = self.norm.affine()
             units, offset = units * scale, offset * scale + shift
+        if self.quantizer and (factors := self.quantizer.smoothing()) is not None:
+            units, offset = units * factors.flatten(), offset * factors.flatten()
         units, offset = units / self.step(), offset.expand(units.shape[1]) / self.step()
         if not (units.isfinite().all() and offset.isfinite().all()):
             raise CimcError(
@@ -64,19 +66,22 @@ class Rescale(Op):
 
     def own_integers(self) -> IntegerRescale:
         """The integers of a rescale that is a node of its own."""
-        device = self.norm.running_var.device if self.norm else None
-        return self.folded(
-            torch.full((1, 1), 2.0 ** -(self.input_fraction_bits or 0), dtype=torch.float64, device=device)
-        )
+        linked = self.norm.running_var if self.norm else self.quantizer.log_step if self.quantizer else torch.zeros(0)
+        return self.folded(linked.new_full((1, 1), 2.0 ** -(self.input_fraction_bits or 0), dtype=torch.float64))
+
+    def channel_axis(self, ndim: int) -> int | None:
+        """Of a rescale that is a node of its own; None where it treats all values alike."""
+        factors = self.quantizer.smoothing() if self.quantizer else None
+        return 1 if self.norm else None if factors is None else ndim - factors.ndim
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
             return self.in_float(x)
         integers = (x.detach().float() * 2.0 ** (self.input_fraction_bits or 0)).round_().clamp_(-(2.0**30), 2.0**30)
-        if self.norm:
-            integers = integers.movedim(1, -1)
+        if (axis := self.channel_axis(x.ndim)) is not None:
+            integers = integers.movedim(axis, -1)
         exact = torch.from_numpy(self.own_integers().apply(integers.int().cpu().numpy()[None])).to(x.device)
-        exact = (exact.movedim(-1, 1) if self.norm else exact) * self.step()
+        exact = (exact if axis is None else exact.movedim(-1, axis)) * self.step()
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def chain(self) -> str:

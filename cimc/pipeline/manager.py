@@ -20,6 +20,7 @@ class Context:
     example: Batch
     batches: list[Batch]  # for calibration
     labels: list[Tensor | None]  # one entry a batch
+    guessed: bool = False  # whether the batches were made up
     reference: Graph | None = None  # the float model, from `canonicalize` on
     notes: list[str] = field(default_factory=list)
 

@@ -58,7 +58,8 @@ class Segment:
             [helper.make_empty_tensor_value_info(name) for name in self.outputs],
             [each for each in self.model.graph.initializer if each.name in read],
         )
-        called = {(node.op_type, node.overload) for node in self.nodes}
+        inner = (each for node in self.nodes for attribute in node.attribute for each in attribute.g.node)
+        called = {(node.op_type, node.overload) for node in (*self.nodes, *inner)}
         functions = [each for each in self.model.functions if (each.name, each.overload) in called]
         part = helper.make_model(
             graph, opset_imports=self.model.opset_import, functions=functions, ir_version=self.model.ir_version

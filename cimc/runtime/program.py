@@ -131,7 +131,7 @@ class Program:
             raise ValueError("the schedule does not list each layer once")
         for key, tiles in self.tiles().items():
             layer = self.plan.layers[key]
-            covered = np.zeros(self.rescale(layer.rescale).multiplier.shape, int)
+            covered: np.ndarray = np.zeros(self.rescale(layer.rescale).multiplier.shape, int)
             for index, tile in tiles:
                 cells = self.tensors[tile.cells]
                 fits = (

@@ -1,6 +1,7 @@
-"""Runs a program: the device takes the array layers stage by stage, and ONNX Runtime what lies between."""
+"""Runs a program: the device takes the array layers, and ONNX Runtime what lies between."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import onnx
 from cimc.errors import CimcError
 from cimc.formats import reading
 from cimc.inputs import check_guess
-from cimc.kernels.patches import code_type, patches_of
+from cimc.kernels.patches import Patches, code_type, patches_of
 from cimc.runtime.device import Device, Simulator
-from cimc.runtime.host import Segment, inputs_of, read_model
-from cimc.runtime.program import DOMAIN, Program
+from cimc.runtime.flow import Flow
+from cimc.runtime.host import read_model
+from cimc.runtime.program import Program
 
 _CODES_AT_ONCE = 2**22  # sent to one array in one call
 
@@ -33,42 +35,26 @@ def load(folder: str | Path, device: Device | None = None, seed: int | None = No
 class Session:
     def __init__(self, program: Program, model: onnx.ModelProto) -> None:
         self.program, self._tiles = program, program.tiles()
-        plan = program.plan
-        stages = {key: index for index, stage in enumerate(plan.schedule) for key in stage}
-        layer_of_rescale = {layer.rescale: key for key, layer in plan.layers.items()}
-        self._sources: dict[str, str] = {}  # by layer: the names of its codes and of its rescaled result
-        self._results: dict[str, str] = {}
-        ready: dict[str, int] = {}  # after how many stages a value exists
-        hosted: list[list[onnx.NodeProto]] = [[] for _ in range(len(plan.schedule) + 1)]
-        for node in model.graph.node:
-            key = next((each.s.decode() for each in node.attribute if each.name == "key" and node.domain == DOMAIN), "")
-            if key in plan.layers:
-                self._sources[key] = node.input[0]
-            elif key in layer_of_rescale:
-                self._results[layer_of_rescale[key]] = node.output[0]
-                ready[node.output[0]] = stages[layer_of_rescale[key]] + 1
-            else:
-                stage = max((ready.get(name, 0) for name in inputs_of(node)), default=0)
-                hosted[stage].append(node)
-                ready |= dict.fromkeys(node.output, stage)
-        self._steps: list[tuple[Segment, tuple[str, ...], set[str]]] = []
-        needed = set(plan.outputs)
-        for nodes, layers in zip(hosted[::-1], (*plan.schedule, ())[::-1], strict=True):
-            kept = needed.copy()
-            needed |= {self._sources[key] for key in layers}
-            outputs = [name for node in nodes for name in node.output if name in needed]
-            self._steps.insert(0, (Segment(model, nodes, outputs), layers, kept))
-            needed |= {name for node in nodes for name in inputs_of(node)}
-        self._constants = {
-            each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name in plan.outputs
-        }
+        self._flow = Flow(model, model.graph, program.plan, self._layer)
+        self._ideal: Device | None = None  # while the chip is being calibrated
 
     def attach(self, device: Device) -> None:
         """Program every array of a device, and run on it from now on."""
-        for tiles in self._tiles.values():
-            for array, tile in tiles:
-                device.program(array, tile, self.program.tensors[tile.cells])
-        self.device = device
+        self.device = self._programmed(device)
+        # By layer: what the device fell short of an ideal one, summed for each column, and over how many positions.
+        self._shortfalls: dict[str, tuple[np.ndarray, int]] = {}
+
+    def calibrate(self, batches: Iterable[Mapping[str, np.ndarray]]) -> None:
+        """Correct the digital offsets for this one chip, from inputs that are already as the model takes them.
+
+        Each layer is compared with a faultless one on the same input.
+        """
+        self._ideal = self._programmed(Simulator(self.program.plan.target))
+        try:
+            for inputs in batches:
+                self.compute(inputs)
+        finally:
+            self._ideal = None
 
     def run(self, *inputs: np.ndarray | Mapping[str, np.ndarray], **named: np.ndarray) -> Any:
         """The model's output, or a dict of them by name where it has several. Inputs go by position or by name."""
@@ -86,31 +72,39 @@ class Session:
 
     def compute(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """The outputs in order, for inputs that are already as the model takes them."""
-        values: dict[str, Any] = dict(inputs)
-        for segment, layers, kept in self._steps:
-            values |= segment.run(values)
-            values |= {self._results[key]: self._layer(key, values[self._sources[key]]) for key in layers}
-            values = {name: value for name, value in values.items() if name in kept}
-        return [(values | self._constants)[name] for name in self.program.plan.outputs]
+        return self._flow.run(inputs)
+
+    def _programmed(self, device: Device) -> Device:
+        for tiles in self._tiles.values():
+            for array, tile in tiles:
+                device.program(array, tile, self.program.tensors[tile.cells])
+        return device
 
     def _layer(self, key: str, codes: np.ndarray) -> np.ndarray:
         layer, tiles = self.program.plan.layers[key], self._tiles[key]
         rescale = self.program.rescale(layer.rescale)
-        channels_last = np.moveaxis(
-            codes.astype(code_type(layer.input_bits, layer.signed)), -1 - len(layer.window.kernel), -1
-        )
-        patches = patches_of(channels_last, layer.window)
+        codes = codes.astype(code_type(layer.input_bits, layer.signed))
+        patches = patches_of(np.moveaxis(codes, -1 - len(layer.window.kernel), -1), layer.window)
         result = np.empty((len(patches.bases), layer.columns), np.float32)
         step = max(1, _CODES_AT_ONCE // max(layer.columns, *(tile.rows for _, tile in tiles)))
         for first in range(0, len(result), step):
-            positions, rows, inputs = slice(first, first + step), slice(0), codes
-            acc = np.empty((len(rescale.multiplier), *result[positions].shape), np.int32)
-            for array, tile in tiles:
-                if rows != (rows := slice(tile.row, tile.row + tile.rows)):
-                    inputs = patches.matrix(positions, rows)
-                sums = self.device.multiply(array, tile, inputs, layer.input_bits, layer.signed)
-                acc[tile.part, :, tile.column : tile.column + tile.columns] = (
-                    sums << tile.cell * self.program.plan.target.cell.bits
-                )
-            result[positions] = rescale.apply(acc)
+            positions = slice(first, first + step)
+            acc = self._accumulators(self.device, key, patches, positions)
+            total, count = self._shortfalls.get(key, (np.zeros(layer.columns), 0))
+            if self._ideal:
+                missing = (self._accumulators(self._ideal, key, patches, positions) - acc).sum(1, dtype=np.float64)
+                total, count = self._shortfalls[key] = total + (missing * rescale.multiplier).sum(0), count + acc.shape[1]
+            offset = rescale.offset + np.rint(total / max(count, 1)).astype(np.int64)
+            result[positions] = replace(rescale, offset=offset).apply(acc)
         return result.reshape(*patches.shape, layer.columns)
+
+    def _accumulators(self, device: Device, key: str, patches: Patches, positions: slice) -> np.ndarray:
+        """int32 [part, position, column]."""
+        layer, tiles, rows, inputs = self.program.plan.layers[key], self._tiles[key], slice(0), patches.codes
+        acc = np.empty((max(tile.part for _, tile in tiles) + 1, len(patches.bases[positions]), layer.columns), np.int32)
+        for array, tile in tiles:
+            if rows != (rows := slice(tile.row, tile.row + tile.rows)):
+                inputs = patches.matrix(positions, rows)
+            sums = device.multiply(array, tile, inputs, layer.input_bits, layer.signed)
+            acc[tile.part, :, tile.column : tile.column + tile.columns] = sums << tile.cell * self.program.plan.target.cell.bits
+        return acc

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from cimc.ir.values import norm_after, rescale_of
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data
 from cimc.ir.graph import Batch, Graph, readers
@@ -14,7 +15,7 @@ from cimc.ir.model import CompiledModel, evaluating
 from cimc.ir.sweep import Sweep
 from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
-from cimc.passes.fake_quant import weight_noise
+from cimc.passes.error_model import weight_noise
 from cimc.training.redirection import Redirection
 from cimc.training.stages import sample_of
 
@@ -29,14 +30,9 @@ class _Histograms(Sweep):
         super().__init__(graph)
         self.ranges, self.found = ranges, dict[str, Tensor]()
         self.watched = {}
-        for node, layer in graph.calls(Layer):
-            following = readers(node)
-            normed = (
-                len(following) == 1
-                and graph.op_of(following[0], BatchNorm)
-                and layer.rank + 2 == len(node.meta["shape"])
-            )
-            self.watched[following[0] if normed else node] = str(node.target)
+        for node, _ in graph.calls(Layer):
+            separate = norm_after(graph, node) and not rescale_of(graph, node)
+            self.watched[readers(node)[0] if separate else node] = str(node.target)
 
     def unrounded(self, node: fx.Node, values: list[Tensor]) -> None:
         if key := self.watched.get(node):

@@ -24,7 +24,7 @@ class _ClampRates(Sweep):
         self.rates: dict[Any, float] = {}
 
     def quantizer(self, quantizer: Quantizer, inputs: list[Tensor]) -> None:
-        steps = inputs[0] / quantizer.step_for(inputs[0])
+        steps = quantizer.in_steps(inputs[0])
         # What an unsigned quantizer cuts off below 0 is the ReLU's doing.
         self.rates[quantizer] = (
             ((steps.abs() if quantizer.signed else steps) > quantizer.codes[1] + 0.5).float().mean().item()

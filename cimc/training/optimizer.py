@@ -15,11 +15,11 @@ _LEAST_SCALES = 0.01, 0.1  # for matrices and for vectors, which often start at 
 
 
 class Optimizer:
-    def __init__(self, graph: Graph, settings: recipe.Optimizer) -> None:
+    def __init__(self, graph: Graph, settings: recipe.Optimizer, rate: float) -> None:
         logarithms = {each.log_step: settings.step_rate for each in graph.every(Quantizer)}
         logarithms |= {latent: settings.gain_rate for each in graph.every(Gains) for latent in each.parameters()}
         self.parameters = [each for each in graph.parameters() if each.requires_grad]
-        rates = [logarithms[each] if each in logarithms else settings.rate * _scale(each) for each in self.parameters]
+        rates = [logarithms[each] if each in logarithms else rate * _scale(each) for each in self.parameters]
         self.rates = torch.tensor(rates, dtype=torch.float64)
         groups = [
             {"params": [each], "weight_decay": settings.weight_decay * (each.ndim > 1 and each not in logarithms)}

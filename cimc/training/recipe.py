@@ -30,6 +30,7 @@ class Optimizer(Settings):
     """Adam, with a short warm-up and then a cosine."""
 
     rate: Positive = 0.01  # as a share of each tensor's root mean square, so that it suits any model
+    float_rate: Positive = 0.05  # the same, in the float stage
     step_rate: Share = 0.003  # steps and gains are logarithms, so these two are relative as well
     gain_rate: Share = 0.001
     weight_decay: Share = 0.0

@@ -31,6 +31,7 @@ class Redirection(nn.Module):
     The task's loss cannot reach that network, so call `probe` now and then, and `end_epoch` to decay λ.
     """
 
+    model: CompiledModel
     strengths: Tensor
     residual_power: Tensor
 
@@ -76,7 +77,7 @@ class Redirection(nn.Module):
         self.engage()
 
     def probe(self, loss: Callable[[], Tensor]) -> DirectionError:
-        """Fit α on one batch, in QAT. `loss` runs the model on it; this leaves the model and its gradients as they were.
+        """Fit α on one batch, in QAT. `loss` runs the model on it; the model and its gradients stay as they were.
 
         The error is measured before the fit, so it says how α does on a batch that it has not seen.
         """
@@ -129,7 +130,7 @@ class Redirection(nn.Module):
         with torch.no_grad():
             for index, (x, grad) in seen.items():
                 quantizer = self.quantizers[index]
-                steps = (x / quantizer.step_for(x)).clamp_(*quantizer.codes)
+                steps = quantizer.in_steps(x).clamp_(*quantizer.codes)
                 residual = steps - steps.round()
                 self.residual_power[index] = residual.square().mean().item()
                 vectors = [each.flatten() for each in (grad, grad * correction(residual, self.beta), wanted[index][1])]

@@ -109,7 +109,8 @@ class Run:
             reseed(recipe.seed, _SAMPLE)
             self.loop = KLLoop(model, self.feed.data, recipe.kl.threshold, recipe.kl.patience, self.rgr)
             self.progress.counters = self.loop.counters = self.progress.counters or self.loop.counters
-        self.optimizer = self.optimizer or Optimizer(self.graph, recipe.optimizer)
+        rate = recipe.optimizer.float_rate if stage == "float" else recipe.optimizer.rate
+        self.optimizer = self.optimizer or Optimizer(self.graph, recipe.optimizer, rate)
         self.schedule = None
         if stage == "qat":
             stages.start_qat(model, recipe.qat.momentum)

@@ -106,5 +106,5 @@ def test_text_that_does_not_suit_the_model(tmp_path, monkeypatch):
     with pytest.raises(CimcError, match="other files do"):
         load_data([file, write(tmp_path, "b.csv", "text,label\nbad,0")], None, known)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(CimcError, match="pip install .transformers"):
+    with pytest.raises(CimcError, match="pip install 'transformers"):
         load_data([file], None, known)

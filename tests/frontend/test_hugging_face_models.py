@@ -94,5 +94,5 @@ def test_refusals(changes, message, bert):
 
 def test_without_transformers(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(CimcError, match="pip install .transformers"):
+    with pytest.raises(CimcError, match="pip install 'transformers"):
         load_model("hf:some/model", zoo={})

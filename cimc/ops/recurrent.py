@@ -1,0 +1,97 @@
+"""Recurrent layers: a loop around the ordinary nodes that multiply the hidden state.
+
+    %h = hidden_states(%gates, %state)
+    %p = linear(%h)
+    %s = lstm(%p, %gates, %state)
+
+The passes see a plain chain from %h to %p, and calibrate it on a whole sequence. To compute %s, the graph runs
+that chain once a step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cimc.ops.array_layer import ArrayLayer, Chip
+from cimc.ops.base import Op
+
+Cell = Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
+Body = Sequence[Callable[[Tensor], Tensor]]
+
+
+def hidden_part(cell: str, state: Tensor) -> Tensor:
+    """An LSTM's state holds its hidden values and then its cell values."""
+    return state.chunk(2, -1)[0] if cell == "lstm" else state
+
+
+def states(cell: str, body: Body, gates: Tensor, state: Tensor) -> Tensor:
+    """The state after each step, as [step, batch, size]. `gates` is the inputs' share of each step's gates."""
+    found = []
+    for given in gates.unbind():
+        own = hidden_part(cell, state)[None]
+        for op in body:
+            own = op(own)
+        state = _next_state(cell, given, own[0], state)
+        found.append(state)
+    return torch.stack(found)
+
+
+def float_states(gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, cell: str) -> Tensor:
+    return states(cell, [lambda hidden: functional.linear(hidden, weight, bias)], gates, state)
+
+
+def _next_state(cell: str, given: Tensor, own: Tensor, state: Tensor) -> Tensor:
+    if cell == "lstm":
+        admit, keep, new, show = (given + own).chunk(4, -1)
+        memory = keep.sigmoid() * state.chunk(2, -1)[1] + admit.sigmoid() * new.tanh()
+        return torch.cat([show.sigmoid() * memory.tanh(), memory], -1)
+    if cell == "gru":
+        size = state.shape[-1]
+        reset, keep = (given + own)[..., : 2 * size].sigmoid().chunk(2, -1)
+        new = (given[..., 2 * size :] + reset * own[..., 2 * size :]).tanh()
+        return new + keep * (state - new)
+    return (given + own).tanh() if cell == "rnn_tanh" else (given + own).relu()
+
+
+@dataclass(eq=False, repr=False)
+class HiddenStates(Op):
+    """The start of a loop. To calibration it gives the hidden state before each step, as the float weights make it."""
+
+    kind = "hidden_states"
+
+    name: str
+    cell: Cell
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def forward(self, gates: Tensor, state: Tensor) -> Tensor:
+        after = float_states(gates, state, self.weight, self.bias, self.cell)
+        return hidden_part(self.cell, torch.cat([state[None], after[:-1]]))
+
+
+@dataclass(eq=False, repr=False)
+class Recurrence(Op):
+    """The end of a loop. In place of its first argument's value, the graph gives it the ops that lead there."""
+
+    kind = "recurrence"
+
+    name: str
+    cell: Cell
+
+    def forward(self, body: Body, gates: Tensor, state: Tensor) -> Tensor:
+        # A sequence runs on one chip, so in training too its programming errors are the same at every step.
+        unprogrammed = [op for op in body if isinstance(op, ArrayLayer) and op.training and not op.chip]
+        for layer in unprogrammed:
+            layer.chip = Chip((int(torch.randint(2**62, ())),), layer.noise_share)
+        try:
+            return states(self.cell, body, gates.float(), state.float())
+        finally:
+            for layer in unprogrammed:
+                layer.chip = None
+
+    def label(self) -> str:
+        return self.cell

@@ -1,0 +1,42 @@
+"""What a chip's noise does to a layer, in closed form, for the passes that weigh one error against another."""
+
+import math
+
+from cimc.kernels.tiling import blocks_of, most_copies
+from cimc.ops.layer import Layer
+from cimc.target import AnalogTarget, Target
+
+
+def weight_noise(layer: Layer, target: Target) -> float:
+    """The error that programming leaves on a weight of the planned width, as a share of the weights' range."""
+    if not (isinstance(target, AnalogTarget) and layer.weight_bits):
+        return 0.0
+    sigma = target.noise.programming * target.cell.largest
+    spread = _squared_places(target.cells(layer.weight_bits), target.cell.bits) / _copies(layer, target)
+    return sigma * math.sqrt(spread) / (2 ** (layer.weight_bits - 1) - 1)
+
+
+def range_cost(layer: Layer, target: Target, input_power: float, input_step: float) -> float:
+    """The variance that a weight range of 1 puts on an output: from rounding, programming errors and read noise.
+
+    `input_power` is the mean of the sum of squares over one output's inputs.
+    """
+    if not layer.weight_quantizer:
+        return 0.0
+    largest = layer.weight_quantizer.codes[1]
+    cost = (layer.weight_quantizer.noise**2 + 1 / (12 * largest**2)) * input_power
+    if isinstance(target, AnalogTarget) and layer.source:
+        conversion = (target.noise.read**2 + 1 / 12) / (target.dac.levels[-1] * _copies(layer, target)) ** 2
+        pulses = _squared_places(target.pulses(layer.source.bits, layer.source.signed), target.dac.bits)
+        cells = _squared_places(target.cells(layer.weight_quantizer.bits), target.cell.bits)
+        cost += conversion * pulses * cells * -(-layer.rows // target.array.rows) * (input_step / largest) ** 2
+    return cost
+
+
+def _squared_places(count: int, bits: int) -> int:
+    return sum(4 ** (index * bits) for index in range(count))
+
+
+def _copies(layer: Layer, target: AnalogTarget) -> int:
+    block = blocks_of(layer.rows, layer.columns // layer.window.groups, layer.window.groups, target)[0]
+    return layer.pins.copies or most_copies(block, target)
