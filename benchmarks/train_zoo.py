@@ -15,19 +15,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from cimc.zoo.tasks.datasets import read_idx
 from cimc import zoo
 
 EPOCHS = {"mlp": 8, "cnn": 3}
 BATCH = 128
 SLICES = {"train": 5000, "test": 1000}  # the first images of each official split
-
-
-def read_split(folder: Path, prefix: str) -> tuple[np.ndarray, np.ndarray]:
-    def read(name: str, header_bytes: int) -> np.ndarray:
-        content = gzip.decompress((folder / f"{prefix}-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header_bytes)
-
-    return read("images-idx3", 16).reshape(-1, 1, 28, 28), read("labels-idx1", 8).astype(np.int64)
 
 
 def train(model: nn.Module, x: torch.Tensor, y: torch.Tensor, epochs: int) -> None:
@@ -50,7 +43,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
 
-    splits = {"train": read_split(options.data, "train"), "test": read_split(options.data, "t10k")}
+    splits = {split: read_idx(options.data, split) for split in SLICES}
     if not options.score_only:
         options.output.mkdir(parents=True, exist_ok=True)
         for split, count in SLICES.items():

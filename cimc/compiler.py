@@ -77,7 +77,7 @@ def compile(
         )
         chosen = passes[: names.index(stop_after)] if stop_after else passes
         run_passes(captured.graph, track(chosen, "passes", len(chosen)), context, watching)
-    provenance.notes = context.notes
+    provenance.notes, provenance.passes = context.notes, [each.name for each in chosen]
     model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
     model.backend = backend
     return model.train(module.training)

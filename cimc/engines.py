@@ -1,6 +1,6 @@
 """The three ways to run a compiled model, behind one call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -27,30 +27,52 @@ Run = Callable[[Batch], list[Tensor]]
 
 @contextmanager
 def engine(
-    model: CompiledModel, name: EngineName, folder: Path | None = None, seed: int | None = None
+    model: CompiledModel,
+    name: EngineName,
+    folder: Path | None = None,
+    seed: int | None = None,
+    calibration: Sequence[Batch] = (),
 ) -> Iterator[Run]:
-    """Runs batches without noise or, given a seed, on one programmed chip. Only `torch` needs no build folder."""
+    """Runs batches without noise or, given a seed, on one programmed chip. Only `torch` needs no build folder.
+
+    With `calibration`, the runtime first corrects that chip's offsets on those batches.
+    """
     if name == "torch":
         with evaluating(model), nullcontext() if seed is None else programmed(model, seed):
             yield on_graph(model, model.graph)
         return
     if folder is None:
         raise CimcError(f"the {name} engine runs a build", "export the model, and pass that folder")
-    names, outputs = [spec.name for spec in model.signature.inputs], model.signature.output_names()
     if name == "runtime":
-        compute = runtime.load(folder, backend_of(model).device(seed), seed).compute
+        session = runtime.load(folder, backend_of(model).device(seed), seed)
+        if calibration:
+            session.calibrate(_named(model, batch) for batch in calibration)
+        yield any_batch_size(model, lambda batch: list(map(torch.tensor, session.compute(_named(model, batch)))))
     elif seed is None:
         proto = read_model(folder / "model.onnx")
-        whole = Segment(proto, proto.graph.node, outputs)
-        compute = lambda inputs: list(whole.run(dict(inputs)).values())  # noqa: E731
+        whole = Segment(proto, proto.graph.node, model.signature.output_names())
+        yield any_batch_size(model, lambda batch: list(map(torch.tensor, whole.run(_named(model, batch)).values())))
     else:
         raise CimcError("model.onnx has no noise", "use the torch or the runtime engine for a noisy chip")
-    yield any_batch_size(
-        model,
-        lambda batch: list(
-            map(torch.tensor, compute({key: x.cpu().numpy() for key, x in zip(names, batch, strict=True)}))
-        ),
-    )
+
+
+def distances(model: CompiledModel, folder: Path, batch: Batch) -> dict[str, float]:
+    """How far the float model and each engine of a build are from the noise-free graph, relative to its outputs."""
+
+    def flat(run: Run) -> Tensor:
+        return torch.cat([each.double().flatten() for each in run(batch)])
+
+    with engine(model, "torch") as run:
+        ours, found = flat(run), {"float": flat(on_graph(model, model.reference))}
+    names: list[EngineName] = ["runtime", "onnx"] if (folder / "program.json").exists() else ["onnx"]
+    for name in names:
+        with engine(model, name, folder) as run:
+            found[name] = flat(run)
+    return {name: ((each - ours).norm() / ours.norm().clamp(min=1e-300)).item() for name, each in found.items()}
+
+
+def _named(model: CompiledModel, batch: Batch) -> dict[str, np.ndarray]:
+    return {spec.name: each.cpu().numpy() for spec, each in zip(model.signature.inputs, batch, strict=True)}
 
 
 def on_graph(model: CompiledModel, graph: Graph) -> Run:
@@ -74,8 +96,7 @@ def any_batch_size(model: CompiledModel, run: Run) -> Run:
 
 def check_inputs(model: CompiledModel, batch: Batch) -> None:
     """Stop where calibration was a guess, and these inputs show it to be far off."""
-    named = {spec.name: each.cpu().numpy() for spec, each in zip(model.signature.inputs, batch, strict=True)}
-    check_guess(model.provenance.guessed_scales, named)
+    check_guess(model.provenance.guessed_scales, _named(model, batch))
 
 
 def outputs_for(

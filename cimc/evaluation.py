@@ -4,6 +4,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from cimc.compiler import own_randomness
+from cimc.frontend.batches import calibration_batches
+from cimc.ir.graph import Batch
 from cimc import engines
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data, batch_size, batches_of
@@ -24,17 +27,24 @@ def evaluate(
     seed: int = 0,
     build: str | Path | None = None,
     track: Track = silently,
+    calibrate_chip: Data | None = None,
 ) -> dict[str, Any]:
     """The metric in float, without noise, and on `trials` freshly programmed chips.
 
     Integer labels give accuracy or perplexity, and float labels the mean squared error. Without labels the score is
     against the float model. Where there is no noise to draw, `trials` is 0 and `mean` is the noise-free score. The
-    `runtime` and `onnx` engines run the files in `build`.
+    `runtime` and `onnx` engines run the files in `build`. With `calibrate_chip`, the runtime corrects each noisy
+    chip's offsets on a sample of those inputs.
     """
+    if calibrate_chip is not None and engine != "runtime":
+        raise CimcError("a chip is calibrated through its device interface", "use the runtime engine")
     scorer = Scorer(model, data, engine, Path(build) if build else None, track)
     engines.check_inputs(model, scorer.first)
     noise_free = scorer.on_chip(None, "noise-free")
     noisy = isinstance(model.graph.target, AnalogTarget) and engine != "onnx"
+    if calibrate_chip is not None:
+        with own_randomness(seed):
+            scorer.calibration = [batch for batch, _ in calibration_batches(calibrate_chip, model.signature)]
     scores = [scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}") for trial in range(trials * noisy)]
     return {
         "metric": scorer.metric.name,
@@ -45,6 +55,7 @@ def evaluate(
         "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
         "trials": len(scores),
         "scores": scores,
+        "chip_calibrated": calibrate_chip is not None,
     }
 
 
@@ -61,6 +72,7 @@ class Scorer:
     ) -> None:
         self.model, self.engine, self.folder, self.track = model, engine, folder, track
         self.data = data if isinstance(data, Dataset) or iter(data) is not data else list(data)
+        self.calibration: list[Batch] = []
         self.size = batch_size(model.signature.inputs, _BATCH)
         first = next(batches_of(self.data, model.signature, self.size), None)
         if first is None:
@@ -74,7 +86,7 @@ class Scorer:
             return self._score(self.reference, "float")
 
     def on_chip(self, seed: int | None, description: str = "validation") -> float:
-        with engines.engine(self.model, self.engine, self.folder, seed) as run:
+        with engines.engine(self.model, self.engine, self.folder, seed, self.calibration) as run:
             return self._score(run, description)
 
     def _score(self, run: engines.Run, description: str) -> float:

@@ -28,6 +28,7 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "outputs": model.signature.output_names(),
         "layers": layers,
         "host_products": _host_products(graph),
+        "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"]) / max(1, sum(each["macs"] for each in layers)),
         "arrays": arrays,
         "chips": -(-arrays // analog.array.per_chip) if analog else 0,
         "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),

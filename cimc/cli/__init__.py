@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cimc.cli import compiling, listing, running, training
+from cimc.cli import compiling, listing, running, training, zoo
 from cimc.errors import CimcError
 
 app = typer.Typer(
@@ -21,9 +21,9 @@ app.command("eval")(running.eval_command)
 app.command("run")(running.run_command)
 app.command("targets")(listing.targets_command)
 app.command("passes")(listing.passes_command)
-app.add_typer(listing.zoo, name="zoo")
+app.add_typer(zoo.commands, name="zoo")
 
-_TAKING_SEVERAL = ("--data", "--val", "--digital", "--input-shape", "--stages")
+_TAKING_SEVERAL = ("--data", "--val", "--digital", "--input-shape", "--stages", "--chip-data")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""`cimc targets`, `cimc passes` and `cimc zoo`."""
+"""`cimc targets` and `cimc passes`."""
 
 import inspect
 from dataclasses import asdict
@@ -11,8 +11,6 @@ from cimc.backends import find_backend, installed_backends
 from cimc.cli.display import Json, show_json, show_table
 from cimc.errors import CimcError
 from cimc.target import AnalogTarget, Target, Widths
-
-zoo = Typer(help="Small trained models, and data to try them on.", no_args_is_help=True)
 
 
 def targets_command(
@@ -73,40 +71,3 @@ def passes_command(target: Annotated[str, Option(help="Whose passes.")] = "chipA
         show_json({"passes": [{"name": name, "description": text} for name, text in rows]})
     else:
         show_table(["pass", ""], rows)
-
-
-@zoo.command("list")
-def zoo_list(as_json: Json = False) -> None:
-    """List the models and the data sets."""
-    from cimc.zoo import data_entries, entries
-
-    if as_json:
-        models = [{key: value for key, value in asdict(each).items() if key != "normalization"} for each in entries()]
-        show_json({"models": models, "data": list(map(asdict, data_entries()))})
-        return
-    rows = [
-        [each.name, each.description, f"{each.parameters:,}", each.dataset, f"{each.accuracy:.2%}"]
-        for each in entries()
-    ]
-    show_table(["model", "", "parameters", "trained on", "test accuracy"], rows)
-    print()
-    show_table(["data", "", "samples"], [[each.name, each.description, f"{each.samples:,}"] for each in data_entries()])
-
-
-@zoo.command("get")
-def zoo_get(
-    name: Annotated[str, Argument(help="A model or a data set of cimc zoo list.")],
-    output: Annotated[Path | None, Option("-o", "--output", show_default="NAME.pt, or NAME.npz for data")] = None,
-    force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Write a trained model, or a data set, to a file."""
-    from cimc.zoo import data_entries, save, save_data
-
-    is_data = name in [each.name for each in data_entries()]
-    path = output or Path(name + (".npz" if is_data else ".pt"))
-    (save_data if is_data else save)(name, path, force)
-    if as_json:
-        show_json({"name": name, "output": str(path)})
-    else:
-        print(f"wrote {path}")

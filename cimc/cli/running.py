@@ -16,8 +16,10 @@ def eval_command(
     build: Build,
     data: Annotated[list[Path], Option(help="One or more files or folders.")],
     trials: Annotated[int, Option(min=0, help="How many freshly programmed chips.")] = 5,
-    engine: Annotated[Engine, Option(help="ONNX Runtime has no noise.")] = "torch",
+    engine: Annotated[Engine | None, Option(help="ONNX Runtime has no noise.", show_default="torch")] = None,
     seed: Annotated[int, Option(min=0, help="Of the first chip.")] = 0,
+    calibrate_chip: Annotated[bool, Option("--calibrate-chip", help="Correct each chip's offsets, in the runtime.")] = False,
+    chip_data: Annotated[list[Path] | None, Option(help="Inputs for that.", show_default="those of --data")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a build: in float, without noise, and over noisy chips."""
@@ -25,13 +27,18 @@ def eval_command(
 
     with working() as track:
         model = cimc.load(build)
-        result = cimc.evaluate(model, cimc.read_data(model, *data), trials, engine, seed, build, track)
+        scored = cimc.read_data(model, *data)
+        inputs = cimc.read_data(model, *chip_data) if chip_data else scored if calibrate_chip else None
+        engine = engine or ("torch" if inputs is None else "runtime")
+        result = cimc.evaluate(model, scored, trials, engine, seed, build, track, calibrate_chip=inputs)
     if as_json:
         show_json(result)
         return
     texts = {key: score_text(result["metric"], result[key]) for key in ("float", "noise_free", "mean", "std")}
     rows = [["float", texts["float"]], ["noise-free", texts["noise_free"]]]
-    rows += [[f"with noise, {result['trials']} chips", f"{texts['mean']} ± {texts['std']}"]] * bool(result["trials"])
+    if result["trials"]:
+        chips = f"{trials} chip{'s' * (trials > 1)}" + ", each calibrated" * result["chip_calibrated"]
+        rows.append([f"with noise, {chips}", texts["mean"] + f" ± {texts['std']}" * (trials > 1)])
     show_table([f"engine: {engine}", result["metric"]], rows)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from cimc.frontend.picture_labels import listed_pictures
 from cimc.errors import CimcError, first_line, suggest
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing, Resize
@@ -22,7 +23,13 @@ def is_picture(path: Path) -> bool:
 def read_pictures(
     paths: Sequence[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """All pictures as one uint8 NCHW array, and their classes if they lie in subfolders."""
+    """All pictures as one uint8 NCHW array, and their classes from a table or from the subfolders."""
+    tables = [listed_pictures(path, preprocessing.classes) for path in paths]
+    if all(tables):
+        listed = [pair for table in tables for pair in table or ()]
+        return _pixels(paths[0], [file for file, _ in listed], specs, preprocessing), np.array([label for _, label in listed])
+    if any(tables):
+        raise CimcError("some of the picture folders have a labels table, and others none", "give folders of one kind")
     files: list[tuple[Path, str | None]] = []
     folders: set[str] = set()
     for path in paths:
@@ -38,9 +45,12 @@ def read_pictures(
     if loose and folders:
         raise CimcError(f"{loose[0]} has no class, and other pictures do", "move it into the subfolder of its class")
     numbers = _number_classes(paths[0], sorted(folders), preprocessing.classes) if folders else None
+    labels = None if numbers is None else np.array([numbers[str(folder)] for _, folder in files])
+    return _pixels(paths[0], [file for file, _ in files], specs, preprocessing), labels
 
-    pictures = [file for file, _ in files]
-    name, (channels, height, width) = _layout(paths[0], pictures, specs, preprocessing)
+
+def _pixels(root: Path, pictures: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
+    name, (channels, height, width) = _layout(root, pictures, specs, preprocessing)
     pixels = np.empty((len(pictures), channels, height, width), np.uint8)
     for index, file in enumerate(pictures):
         with _opened(file) as stored:
@@ -50,7 +60,7 @@ def read_pictures(
                 ImageOps.exif_transpose(stored).convert(_MODES[channels]), height, width, preprocessing.resize
             )
         pixels[index] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
-    return {name: pixels}, None if numbers is None else np.array([numbers[str(folder)] for _, folder in files])
+    return {name: pixels}
 
 
 def _entries(folder: Path) -> list[Path]:

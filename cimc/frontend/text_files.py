@@ -38,9 +38,9 @@ def read_texts(
                 f"{paths[0]} is text, which cannot fill input {spec.name} ({spec.dtype} {spec.pattern()})",
                 "compile with --input-shape input_ids=1,128:int64, or save the inputs as an .npz file",
             )
-    tokenizer = _load_tokenizer(settings)
+    tokenizer = load_tokenizer(settings)
     if settings.next_token:
-        ids, labels = _windows(paths, tokenizer, specs[0].shape[1])
+        ids, labels = windows(list(map(_running_text, paths)), tokenizer, specs[0].shape[1], paths[0])
         columns = {"ids": ids, "attention_mask": np.ones_like(ids), "type_ids": np.zeros_like(ids)}
         return {spec.name: columns[field] for spec, field in zip(specs, fields, strict=True)}, labels
 
@@ -58,7 +58,7 @@ def read_texts(
     return inputs, _labels(rows, preprocessing.classes)
 
 
-def _load_tokenizer(settings: Tokenizer) -> Any:
+def load_tokenizer(settings: Any) -> Any:
     try:
         import tokenizers
     except ImportError:
@@ -69,15 +69,16 @@ def _load_tokenizer(settings: Tokenizer) -> Any:
     return tokenizer
 
 
-def _windows(paths: Sequence[Path], tokenizer: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
-    texts = [
-        read_text(path) if path.suffix.lower() == ".txt" else "\n".join(" ".join(row.texts) for row in read_rows(path))
-        for path in paths
-    ]
+def _running_text(path: Path) -> str:
+    return read_text(path) if path.suffix.lower() == ".txt" else "\n".join(" ".join(row.texts) for row in read_rows(path))
+
+
+def windows(texts: list[str], tokenizer: Any, length: int, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The texts joined and cut into windows of tokens, and each token's successor."""
     stream = np.concatenate([np.array(encoding.ids, np.int32) for encoding in tokenizer.encode_batch(texts)])
     if len(stream) <= length:
         raise CimcError(
-            f"{paths[0]} has {len(stream)} tokens, and one window needs {length + 1}",
+            f"{path} has {len(stream)} tokens, and one window needs {length + 1}",
             "give more text, or compile with a shorter --input-shape, such as input_ids=1,16:int64",
         )
     end = (len(stream) - 1) // length * length

@@ -36,6 +36,7 @@ class Provenance(BaseModel):
     calibration: Calibration = "data"
     guessed_scales: dict[str, float] = {}  # the root mean square of each float input, while calibration is a guess
     preprocessing: Preprocessing = Preprocessing()
+    passes: list[str] = []
     trained: bool = False
     notes: list[str] = []
 

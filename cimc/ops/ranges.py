@@ -7,7 +7,8 @@ from torch import Tensor
 
 _BINS = 4096
 _TENSOR_SHARES = torch.logspace(0, -7, 57, base=2)  # of the largest magnitude
-_CHANNEL_SHARES = torch.logspace(0, -3, 19, base=2)
+# From a hair above the largest weight, which at the very edge could round to outside and get no gradient.
+_CHANNEL_SHARES = torch.logspace(0, -3, 19, base=2) * 1.0001
 
 
 def tensor_range(values: Sequence[Tensor], largest_code: int, signed: bool) -> Tensor:

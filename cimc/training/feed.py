@@ -1,18 +1,22 @@
 """The batches of a run. Each follows from the seed and its step alone, so a resumed run sees the same ones."""
 
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.ir.graph import Batch, Graph
+from cimc.training.metrics import has_classes
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data, Labelled, batches_of, items_of
 from cimc.frontend.data import Dataset
 from cimc.ir.signature import Signature
 from cimc.training.recipe import Augmentation, Recipe
+
+_MIRRORED = 0.9
 
 
 def reseed(*numbers: int) -> None:
@@ -22,7 +26,7 @@ def reseed(*numbers: int) -> None:
 class Feed:
     def __init__(self, data: Data, signature: Signature, recipe: Recipe, device: torch.device) -> None:
         self.signature, self.recipe, self.device = signature, recipe, device
-        first = signature.inputs[0]
+        self.augmentation, first = recipe.augmentation, signature.inputs[0]
         if isinstance(data, Dataset):
             self.data: Data = data
             self.size = min(recipe.batch_size, len(data)) if 0 in first.free else first.shape[0]
@@ -40,6 +44,15 @@ class Feed:
             return [self.steps]
         arrays = [*self.data.inputs.values(), *([] if self.data.labels is None else [self.data.labels])]
         return [self.steps, *(zlib.crc32(np.ascontiguousarray(each).data) for each in arrays)]
+
+    @torch.no_grad()
+    def mirrors_well(self, reference: Graph, sample: Sequence[Batch]) -> bool:
+        """Whether the float model gives pictures and their mirror images the same class."""
+        if len(sample[0]) > 1 or not _is_pictures(sample[0][0]):
+            return False
+        scores = [torch.cat([reference(x.flip(axes))[0] for (x,) in sample]) for axes in ((), (3,))]
+        classes, mirrored = (each.argmax(-1) for each in scores)
+        return has_classes(scores[0]) and len(classes.unique()) > 1 and (classes == mirrored).float().mean().item() >= _MIRRORED
 
     def batches(self, first: int, last: int) -> Iterator[Labelled]:
         """The batches of steps `first` to `last`. Each leaves torch seeded for its step."""
@@ -61,7 +74,7 @@ class Feed:
     def _prepared(self, batch: tuple[Tensor, ...], labels: Tensor | None) -> Labelled:
         one_class_each = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
         if len(batch) == 1 and _is_pictures(batch[0]):
-            pictures = augmented(batch[0], self.recipe.augmentation) if one_class_each else batch[0]
+            pictures = augmented(batch[0], self.augmentation) if one_class_each else batch[0]
             batch = (pictures.contiguous(memory_format=torch.channels_last),)
         return tuple(each.to(self.device) for each in batch), None if labels is None else labels.to(self.device)
 
@@ -79,4 +92,4 @@ def augmented(pictures: Tensor, how: Augmentation) -> Tensor:
     moved = windows[
         torch.arange(count), :, torch.randint(2 * down + 1, (count,)), torch.randint(2 * across + 1, (count,))
     ]
-    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, moved.flip(3), moved) if how.flip else moved
+    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, moved.flip(3), moved) if how.flip is True else moved

@@ -1,10 +1,12 @@
 """Adam with a rate for each tensor, and its state as plain tensors."""
 
 import math
+import statistics
 
 import torch
 from torch import Tensor, nn
 
+from cimc.ops.layer import Layer
 from cimc.ir.graph import Graph
 from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
@@ -53,6 +55,12 @@ class Optimizer:
                 )
         self.rates = tensors["rates"]
         self.adam.load_state_dict(self.adam.state_dict() | {"state": state})
+
+
+def coarseness(graph: Graph) -> float:
+    """How much further a weight must move to change its code than at 4 bits, in the model's median layer."""
+    widths = [layer.weight_bits or 32 for layer in graph.every(Layer)]
+    return max(1.0, 7 / (2 ** (statistics.median_high(widths or [32]) - 1) - 1))
 
 
 def _scale(parameter: nn.Parameter) -> float:

@@ -21,15 +21,16 @@ class Stages(Settings):
     """How the steps are shared. A stage with no share is skipped."""
 
     float: Share = 0.0
-    qat: Share = 0.25
+    qat: Share = 0.1
     map: bool = True  # calibrates the gains again before BAT
-    bat: Share = 0.75
+    bat: Share = 0.9
 
 
 class Optimizer(Settings):
     """Adam, with a short warm-up and then a cosine."""
 
-    rate: Positive = 0.01  # as a share of each tensor's root mean square, so that it suits any model
+    # As a share of each tensor's root mean square, so that it suits any model. It rises for weights below 4 bits.
+    rate: Positive = 0.003
     float_rate: Positive = 0.05  # the same, in the float stage
     step_rate: Share = 0.003  # steps and gains are logarithms, so these two are relative as well
     gain_rate: Share = 0.001
@@ -45,7 +46,8 @@ class Augmentation(Settings):
     """For pictures with one class each."""
 
     shift: Annotated[Share, Field(le=0.5)] = 0.0625  # the greatest, as a share of the picture's size
-    flip: bool = False  # left to right; wrong for digits and letters
+    # Left to right. "auto" flips where the float model gives mirrored pictures the same class, as it does not digits.
+    flip: Annotated[bool, Field(strict=True)] | Literal["auto"] = "auto"
 
 
 class Qat(Settings):

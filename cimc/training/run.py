@@ -17,7 +17,7 @@ from cimc.training.closed_loop import KLLoop
 from cimc.training.feed import Feed, reseed
 from cimc.training.losses import Objective, widened
 from cimc.training.metrics import Tally, choose_metric, main_output
-from cimc.training.optimizer import Optimizer
+from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
 from cimc.training.schedule import ProgressiveSchedule
@@ -108,8 +108,10 @@ class Run:
         elif self.loop is None:
             reseed(recipe.seed, _SAMPLE)
             self.loop = KLLoop(model, self.feed.data, recipe.kl.threshold, recipe.kl.patience, self.rgr)
+            if recipe.augmentation.flip == "auto" and self.feed.mirrors_well(model.reference, self.loop.batches):
+                self.feed.augmentation = recipe.augmentation.model_copy(update={"flip": True})
             self.progress.counters = self.loop.counters = self.progress.counters or self.loop.counters
-        rate = recipe.optimizer.float_rate if stage == "float" else recipe.optimizer.rate
+        rate = recipe.optimizer.float_rate if stage == "float" else recipe.optimizer.rate * coarseness(model.graph)
         self.optimizer = self.optimizer or Optimizer(self.graph, recipe.optimizer, rate)
         self.schedule = None
         if stage == "qat":

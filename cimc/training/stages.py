@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from cimc.passes.smooth import smooth
+from cimc.passes.reconstruct import reconstruct
 from cimc.frontend.batches import Data, calibration_batches
 from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ir.mapping import place
@@ -48,6 +50,10 @@ def calibrate(model: CompiledModel, data: Data, gains: GainRule = "least-error")
             adopt_float_weights(model)
         set_bit_aligned(graph, False)
         calibrate_steps(graph, batches)
+        if "smooth" in model.provenance.passes:
+            smooth(graph, batches)
+        if "reconstruct" in model.provenance.passes and not model.provenance.trained:
+            reconstruct(graph, batches)
         if graph.stage == Stage.FOLDED:
             faithful = graph if model.provenance.trained else model.reference.to(batches[0][0].device)
             calibrate_chip(graph, batches, gains, norm_statistics(faithful, batches))

@@ -1,0 +1,87 @@
+import copy
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from support import chip, engine_outputs, layers_of, lossless, relative_error
+from torch import nn
+
+import cimc
+
+
+class Tagger(nn.Module):
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.rnn = kind(6, 8, batch_first=True, **options)
+        self.head = nn.Linear(options.get("proj_size", 8) * (1 + self.rnn.bidirectional), 3)
+
+    def forward(self, x):
+        output, state = self.rnn(x)
+        return self.head(output), state
+
+
+def flat(result):
+    return [result[0], *(result[1] if isinstance(result[1], tuple) else result[1:])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "layers"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "dropout": 0.2}, 9),
+        (nn.GRU, {}, 3),
+        (nn.RNN, {"nonlinearity": "relu", "bias": False}, 3),
+    ],
+)
+def test_recurrent_layers_go_on_arrays_at_any_length(tmp_path, kind, options, layers):
+    module = Tagger(kind, **options).eval()
+    model = cimc.compile(module, lossless(), data=[torch.randn(32, 12, 6)])
+    summary = cimc.export(model, tmp_path)
+    assert [each["placed"] for each in summary["layers"]] == ["array"] * layers and not summary["host_products"]
+    assert [each["name"] for each in summary["layers"][:2]] == ["rnn.weight_ih_l0", "rnn.weight_hh_l0"]
+    for x in (torch.randn(1, 1, 6).clamp(-2, 2), torch.randn(3, 19, 6).clamp(-2, 2)):
+        torch.testing.assert_close(model.reference(x), flat(module(x)))
+        assert all(relative_error(*pair) < 0.06 for pair in zip(flat(model(x)), flat(module(x)), strict=True))
+        outputs = engine_outputs(model, tmp_path, x)
+        for found in outputs.values():
+            for ours, theirs in zip(found, outputs["graph"], strict=True):
+                assert ours.shape == theirs.shape and np.isclose(ours, theirs, atol=1e-5).mean() > 0.9
+
+
+def test_the_device_runs_every_step(tmp_path):
+    class Counting(cimc.runtime.Simulator):
+        calls = 0
+
+        def multiply(self, *arguments):
+            self.calls += 1
+            return super().multiply(*arguments)
+
+    model = cimc.compile(Tagger(nn.GRU), "chipA", data=[torch.randn(8, 5, 6)])
+    cimc.export(model, tmp_path)
+    device = Counting(model.graph.target)
+    cimc.runtime.load(tmp_path, device).run(np.ones((2, 7, 6), np.float32))
+    assert device.calls == 1 + 7 + 1
+
+
+def test_gradients_through_time_follow_the_float_models_and_noise_is_fresh():
+    module, x = Tagger(nn.LSTM), torch.randn(16, 6, 6)
+    model = cimc.compile(module, lossless(), data=[x]).train()
+    for each in (module, model):
+        each(x)[0][:, -1].square().sum().backward()
+    assert relative_error(layers_of(model)[1].weight.grad, module.rnn.weight_hh_l0.grad) < 0.15
+    noisy = copy.deepcopy(cimc.compile(module, chip(noise={"read": 0.0}), data=[x], digital=["*ih*", "head"])).train()
+    assert not torch.equal(noisy(x)[0], noisy(x)[0]) and layers_of(noisy)[1].chip is None
+
+
+@pytest.mark.parametrize(("target", "options"), [("digital", {}), ("chipB", {"digital": "*hh*"})])
+def test_a_loop_on_the_host_trains_and_exports(tmp_path, target, options):
+    x = torch.randn(16, 5, 6)
+    model = cimc.compile(Tagger(nn.LSTM), target, data=[x], **options)
+    cimc.train(model, [x, x], epochs=2, build=tmp_path)
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})[0]
+    assert relative_error(torch.tensor(found), model(x)[0]) < 0.03
+
+
+def test_projections_stay_on_the_host_and_say_so():
+    model = cimc.compile(Tagger(nn.LSTM, proj_size=4), "chipB", data=[torch.randn(4, 5, 6)])
+    assert "projections" in cimc.summary(model)["host_products"][0]["reason"]
