@@ -17,3 +17,7 @@ def chip_a() -> Backend:
 
 def chip_b() -> Backend:
     return Backend(builtin_target("chipB"))
+
+
+def chip_c() -> Backend:
+    return Backend(builtin_target("chipC"))

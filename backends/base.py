@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cimc.errors import CimcError, first_line
 from cimc.target import Target
 
 if TYPE_CHECKING:
@@ -37,12 +38,23 @@ class Backend:
         """Write the deployment files into an empty folder. The model is in eval mode."""
         from cimc.emit.onnx_custom import custom_op_model
         from cimc.emit.program import program_of, write_mapping_table
+        from cimc.runtime.vectors import write_vectors
 
         program = program_of(model)
         program.write(folder)
+        write_vectors(program, folder)
         write_mapping_table(program.plan, folder / "mapping.csv")
         (folder / "model.onnx").write_bytes(custom_op_model(model, program).SerializeToString())
 
     def device(self, seed: int | None) -> Device | None:
         """The chip's driver, or None for the simulator. A seed asks for one noisy chip, and None for an ideal one."""
         return None
+
+    def opened(self, seed: int | None) -> Device | None:
+        """`device`, with a short error where the driver does not start."""
+        try:
+            return self.device(seed)
+        except CimcError:
+            raise
+        except Exception as error:  # a driver may raise anything
+            raise CimcError(f"the driver of {self.target.name} did not start: {first_line(error)}", "check the board and its link") from error

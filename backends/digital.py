@@ -17,7 +17,7 @@ class DigitalBackend(Backend):
     def passes(self, standard: list[Pass]) -> list[Pass]:
         from cimc.ir.graph import Stage
 
-        return [each for each in standard if each.leaves <= Stage.QUANTIZED]
+        return [each for each in standard if each.leaves <= Stage.QUANTIZED and each.name != "fit"]
 
     def emit(self, model: CompiledModel, folder: Path) -> None:
         from cimc.emit.onnx_qdq import qdq_model

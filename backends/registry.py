@@ -5,6 +5,8 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from cimc.backends.error_tables import read_error_table
+from cimc.kernels.devices import device_model
 from cimc.backends.base import Backend
 from cimc.backends.digital import DigitalBackend
 from cimc.errors import CimcError, first_line, suggest
@@ -48,10 +50,21 @@ def _named(name: str) -> Backend:
         ) from error
 
 
+def backend_for(name: str, target: Target) -> Backend:
+    """The backend of that name, or without one the standard backend, for a target that may differ from its own."""
+    return replace(find_backend(name or target), target=target)
+
+
+def read_target(path: Path) -> Target:
+    return _from_file(path).target
+
+
 def _from_file(path: Path) -> Backend:
     values = {"name": path.stem} | read_toml(path)
-    if "base" not in values:
-        return find_backend(target_from(values, str(path)))
-    base = _named(str(values.pop("base")))
-    target = target_from(merged(base.target.model_dump(mode="json", exclude={"description"}), values), str(path))
-    return replace(base, target=target)
+    if isinstance(device := values.get("device"), dict) and isinstance(device.get("table"), str):
+        device |= {"model": device.get("model", "table"), "table": read_error_table(path.parent / device["table"])}
+    base = _named(str(values.pop("base"))) if "base" in values else None
+    target = target_from(merged(base.target.model_dump(mode="json", exclude={"description"}), values) if base else values, str(path))
+    if isinstance(target, AnalogTarget):
+        device_model(target.device.model)
+    return replace(base, target=target) if base else find_backend(target)

@@ -14,9 +14,10 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
+from cimc.zoo import ASSETS
 from cimc.training.memory import keep_freed_memory
 from cimc.zoo.tasks import task_class
-from cimc.zoo.tasks.base import ASSETS, Task
+from cimc.zoo.tasks.base import Task
 from cimc.zoo.tasks.datasets import read_idx
 
 # Steps and peak learning rate.

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from cimc.errors import CimcError
 
 if TYPE_CHECKING:
-    from cimc import runtime, zoo
+    from cimc import runtime, testing, zoo
     from cimc.builds import export
     from cimc.builds import load_build as load
     from cimc.compiler import compile
-    from cimc.evaluation import evaluate
+    from cimc.evaluation import diff, evaluate
+    from cimc.sweeps import sweep
     from cimc.integer_product import mvm
     from cimc.ir.model import CompiledModel, programmed
     from cimc.sources import read_data
@@ -29,6 +30,7 @@ _LAZY = {
     "Redirection": "cimc.training.redirection:Redirection",
     "calibrate": "cimc.training.stages:calibrate",
     "compile": "cimc.compiler:compile",
+    "diff": "cimc.evaluation:diff",
     "evaluate": "cimc.evaluation:evaluate",
     "export": "cimc.builds:export",
     "load": "cimc.builds:load_build",
@@ -39,6 +41,8 @@ _LAZY = {
     "runtime": "cimc.runtime:",
     "start_qat": "cimc.training.stages:start_qat",
     "summary": "cimc.summaries:summary",
+    "sweep": "cimc.sweeps:sweep",
+    "testing": "cimc.testing:",
     "train": "cimc.trainer:train",
     "zoo": "cimc.zoo:",
 }
@@ -51,6 +55,7 @@ __all__ = [
     "Redirection",
     "calibrate",
     "compile",
+    "diff",
     "evaluate",
     "export",
     "load",
@@ -61,6 +66,8 @@ __all__ = [
     "runtime",
     "start_qat",
     "summary",
+    "sweep",
+    "testing",
     "train",
     "zoo",
 ]

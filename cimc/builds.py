@@ -6,6 +6,8 @@ from typing import Any
 
 from safetensors.torch import load, save
 
+from cimc.backends.registry import backend_for
+from cimc import measurements
 from cimc.backends import Backend, find_backend
 from cimc.errors import CimcError
 from cimc.folders import replacing
@@ -69,7 +71,7 @@ def load_build(folder: str | Path) -> CompiledModel:
 def backend_of(model: CompiledModel) -> Backend:
     if model.backend is not None:
         return model.backend
-    return replace(find_backend(model.provenance.backend or model.graph.target), target=model.graph.target)
+    return backend_for(model.provenance.backend, model.graph.target)
 
 
 def check_destination(folder: Path, force: bool) -> list[str]:
@@ -91,7 +93,7 @@ def check_destination(folder: Path, force: bool) -> list[str]:
             raise CimcError(
                 f"{folder} holds a trained model", "choose another folder with -o, or replace it with --force"
             )
-        return list(old["files"])
+        return [*old["files"], measurements.FILE]
 
 
 def _check_exportable(model: CompiledModel) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from cimc.ir.diagnosis import diagnose
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.errors import CimcError, suggest
 from cimc.frontend.batches import Data, Labelled, batch_size, calibration_batches, items_of, pieces, split_call
@@ -21,7 +22,7 @@ from cimc.inputs import InputSpec, root_mean_square
 from cimc.ir.model import CompiledModel, Provenance
 from cimc.passes.standard import PassOptions, standard_passes
 from cimc.pipeline.manager import Context, Observer, run_passes
-from cimc.pipeline.observers import Dumper, Printer
+from cimc.pipeline.observers import Dumper, History, Printer
 from cimc.preprocessing import Preprocessing
 from cimc.progress import Track, silently
 
@@ -54,7 +55,7 @@ def compile(
     backend = find_backend(target)
     passes = backend.passes(standard_passes(PassOptions(**options), backend.refusal))
     printed = [print_after] if isinstance(print_after, str) else print_after
-    watching = [*observers, Printer(printed, print), *([Dumper(Path(dump_dir))] if dump_dir else [])]
+    watching = [*observers, history := History(), Printer(printed, print), *([Dumper(Path(dump_dir))] if dump_dir else [])]
     wanted = {name for each in watching if isinstance(each, Printer) for name in each.names}
     names = ["capture", *(each.name for each in passes)]
     for name in sorted({*wanted, stop_after or "capture"} - set(names)):
@@ -77,7 +78,9 @@ def compile(
         )
         chosen = passes[: names.index(stop_after)] if stop_after else passes
         run_passes(captured.graph, track(chosen, "passes", len(chosen)), context, watching)
-    provenance.notes, provenance.passes = context.notes, [each.name for each in chosen]
+        if not stop_after:
+            provenance.diagnosis = diagnose(captured.graph, context.reference, batches[:1])
+    provenance.notes, provenance.passes = context.notes, history.texts
     model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
     model.backend = backend
     return model.train(module.training)
@@ -112,7 +115,7 @@ def _example(
 def _guess(captured: Capture, provenance: Provenance, track: Track) -> list[Labelled]:
     specs = captured.signature.inputs
     free = all(0 in spec.free and spec.shape[0] == specs[0].shape[0] for spec in specs)
-    inputs, provenance.calibration = guessed_inputs(captured.graph, captured.example, free, track)
+    inputs, provenance.calibration = guessed_inputs(captured.graph, captured.example, free, captured.signature.macs, track)
     floats = {spec.name: each for spec, each in zip(specs, inputs, strict=True) if each.is_floating_point()}
     provenance.guessed_scales = {name: root_mean_square(np.asarray(each)) for name, each in floats.items()}
     return list(pieces((inputs, None), specs, batch_size(specs, 64)))

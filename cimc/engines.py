@@ -32,19 +32,20 @@ def engine(
     folder: Path | None = None,
     seed: int | None = None,
     calibration: Sequence[Batch] = (),
+    age: str | float | None = None,
 ) -> Iterator[Run]:
     """Runs batches without noise or, given a seed, on one programmed chip. Only `torch` needs no build folder.
 
     With `calibration`, the runtime first corrects that chip's offsets on those batches.
     """
     if name == "torch":
-        with evaluating(model), nullcontext() if seed is None else programmed(model, seed):
+        with evaluating(model), nullcontext() if seed is None else programmed(model, seed, age):
             yield on_graph(model, model.graph)
         return
     if folder is None:
         raise CimcError(f"the {name} engine runs a build", "export the model, and pass that folder")
     if name == "runtime":
-        session = runtime.load(folder, backend_of(model).device(seed), seed)
+        session = runtime.load(folder, backend_of(model).opened(seed), seed, None if seed is None else age)
         if calibration:
             session.calibrate(_named(model, batch) for batch in calibration)
         yield any_batch_size(model, lambda batch: list(map(torch.tensor, session.compute(_named(model, batch)))))

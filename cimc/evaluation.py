@@ -4,6 +4,10 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from cimc.target import age_in_seconds
+from cimc.ir.diagnosis import diagnose
+from cimc.training.stages import sample_of
+from cimc.ops.ranks import shared_out
 from cimc.compiler import own_randomness
 from cimc.frontend.batches import calibration_batches
 from cimc.ir.graph import Batch
@@ -28,8 +32,9 @@ def evaluate(
     build: str | Path | None = None,
     track: Track = silently,
     calibrate_chip: Data | None = None,
+    age: str | float | None = None,
 ) -> dict[str, Any]:
-    """The metric in float, without noise, and on `trials` freshly programmed chips.
+    """The metric in float, without noise, and on `trials` chips, `age` after their programming.
 
     Integer labels give accuracy or perplexity, and float labels the mean squared error. Without labels the score is
     against the float model. Where there is no noise to draw, `trials` is 0 and `mean` is the noise-free score. The
@@ -38,14 +43,17 @@ def evaluate(
     """
     if calibrate_chip is not None and engine != "runtime":
         raise CimcError("a chip is calibrated through its device interface", "use the runtime engine")
+    elapsed, target = age_in_seconds(age), model.graph.target
     scorer = Scorer(model, data, engine, Path(build) if build else None, track)
     engines.check_inputs(model, scorer.first)
     noise_free = scorer.on_chip(None, "noise-free")
-    noisy = isinstance(model.graph.target, AnalogTarget) and engine != "onnx"
+    noisy = isinstance(target, AnalogTarget) and engine != "onnx"
+    if elapsed is not None and not noisy:
+        raise CimcError("without noise nothing ages", "use a target with arrays, and the torch or the runtime engine")
     if calibrate_chip is not None:
         with own_randomness(seed):
             scorer.calibration = [batch for batch, _ in calibration_batches(calibrate_chip, model.signature)]
-    scores = [scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}") for trial in range(trials * noisy)]
+    scores = shared_out(lambda trial: scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}", elapsed), trials * noisy)
     return {
         "metric": scorer.metric.name,
         "engine": engine,
@@ -55,8 +63,18 @@ def evaluate(
         "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
         "trials": len(scores),
         "scores": scores,
+        "age": elapsed if elapsed is not None else target.device.age if isinstance(target, AnalogTarget) else 0.0,
         "chip_calibrated": calibrate_chip is not None,
     }
+
+
+def diff(model: CompiledModel, data: Data) -> list[dict[str, Any]]:
+    """Each quantized layer's error against float, split by cause, worst first, with the option that would help."""
+    with own_randomness(0), evaluating(model):
+        batches = sample_of(model, data)[:2]
+        engines.check_inputs(model, batches[0])
+        # Training moves the weights on purpose, so a trained layer is compared with its own unrounded ones.
+        return diagnose(model.graph, None if model.provenance.trained else model.reference, batches)
 
 
 class Scorer:
@@ -85,8 +103,8 @@ class Scorer:
         with evaluating(self.model.reference):
             return self._score(self.reference, "float")
 
-    def on_chip(self, seed: int | None, description: str = "validation") -> float:
-        with engines.engine(self.model, self.engine, self.folder, seed, self.calibration) as run:
+    def on_chip(self, seed: int | None, description: str = "validation", age: float | None = None) -> float:
+        with engines.engine(self.model, self.engine, self.folder, seed, self.calibration, age) as run:
             return self._score(run, description)
 
     def _score(self, run: engines.Run, description: str) -> float:

@@ -1,4 +1,4 @@
-"""Reading the versioned JSON files of a build."""
+"""The text files of a build: versioned JSON, and CSV."""
 
 import json
 from collections.abc import Iterator
@@ -38,3 +38,8 @@ def reading(path: Path) -> Iterator[None]:
         raise CimcError(f"{path} is missing", "give the folder that cimc compile wrote, or " + hint) from error
     except (OSError, LookupError, TypeError, ValueError, AttributeError, RecursionError, SafetensorError) as error:
         raise CimcError(f"{path} is damaged: {first_line(error)}", hint) from error
+
+
+def cell_text(value: Any) -> Any:
+    """A value for a CSV file. A spreadsheet would run text that starts like a formula."""
+    return "'" + value if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") else value

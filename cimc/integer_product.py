@@ -9,7 +9,7 @@ from cimc.errors import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.patches import Window, code_type, patches_of
-from cimc.kernels.tiling import Tile, blocks_of, split_cells, weights_of
+from cimc.kernels.tiling import blocks_of, tiles_of, split_cells, weights_of
 from cimc.target import LEAST_BITS, MOST_BITS, AnalogTarget, code_range
 
 
@@ -35,11 +35,7 @@ def mvm(
     blocks = blocks_of(rows, columns, 1, chip)
     if 2 * chip.largest_accumulator(input_bits, signed, weight_bits) * (blocks[-1].row_tile + 1) >= 2**31:
         raise CimcError(f"at these widths, {rows} rows could overflow a 32-bit accumulator", "use narrower widths")
-    tiles = [
-        Tile(block, cell, block.row_tile * len(cells) + cell, dac, adc)
-        for block in blocks
-        for cell in range(len(cells))
-    ]
+    tiles = tiles_of(blocks, weight_bits, chip, lambda cell, block: (dac, adc))
     arrays = Arrays(chip, input_bits, signed, tiles, [cells[tile.cell][weights_of(tile.block, rows)] for tile in tiles])
     patches = patches_of(inputs.astype(code_type(input_bits, signed), copy=False), Window())
     return torch.from_numpy(product.accumulated(arrays, patches, product.QUIET, torch.get_num_threads())).long()

@@ -19,14 +19,19 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=Settings)
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CimcError(f"cannot read {path}: {error.strerror}", "check the path and its permissions") from error
+    except UnicodeDecodeError as error:
+        raise CimcError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     """The tables of a TOML file."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise CimcError(f"cannot read {path}: {error.strerror}", "check the path") from error
-    except UnicodeDecodeError as error:
-        raise CimcError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise CimcError(f"{path} is not valid TOML: {first_line(error)}", "correct that line") from error
 

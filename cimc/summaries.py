@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from collections.abc import Mapping
+from cimc.ir.costs import estimate
+from cimc.ir.graph import Stage
+from cimc.ir.mapping import place
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
 from cimc.ir.operators import base_name
@@ -16,9 +20,12 @@ _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "sca
 def summary(model: CompiledModel) -> dict[str, Any]:
     """The target, the calibration, each layer's placement and widths, and the use of the arrays."""
     graph, provenance = model.graph, model.provenance
-    layers = [_layer(layer) for _, layer in graph.calls(Layer)]
-    arrays = sum(each["tiles"] for each in layers)
     analog = graph.target if isinstance(graph.target, AnalogTarget) else None
+    if graph.stage >= Stage.TILED:
+        place(graph)
+    costs, total = estimate(graph) if graph.stage >= Stage.TILED else ({}, {})
+    layers = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
+    arrays = len({each.array for layer in graph.every(ArrayLayer) for each in layer.places})
     return {
         "model": provenance.name,
         "target": graph.target.name,
@@ -32,8 +39,20 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "arrays": arrays,
         "chips": -(-arrays // analog.array.per_chip) if analog else 0,
         "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
+        "cost": total,
         "notes": list(provenance.notes),
     }
+
+
+def cost_lines(cost: Mapping[str, Any]) -> dict[str, str]:
+    """The estimates that the target has figures for, as text."""
+    units = {
+        "energy": ("energy_pj", 1e-6, "µJ"),
+        "latency": ("latency_ns", 1e-3, "µs"),
+        "throughput": ("samples_per_second", 1, "a second"),
+        "area": ("area_mm2", 1, "mm²"),
+    }
+    return {name: f"{float(f'{cost[key] * factor:.3g}'):,.12g} {unit}" for name, (key, factor, unit) in units.items() if cost.get(key)}
 
 
 def _layer(layer: Layer) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A chip, as data."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -7,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from cimc.settings import Settings, validated
 
 LEAST_BITS, MOST_BITS = 2, 16
+_UNITS = {"": 1, "s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "mo": 30 * 86400, "y": 365 * 86400}
 
 
 def _levels(value: Any) -> Any:
@@ -22,10 +24,23 @@ def _levels(value: Any) -> Any:
     return value
 
 
+def _pairs(value: Any) -> Any:
+    return tuple(value.items()) if isinstance(value, dict) else value
+
+
+def _seconds(age: Any) -> float:
+    """An age, given as seconds or with a unit: 30s, 5min, 1h, 1d, 1w, 1mo or 1y."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]?\d+)?) *([a-z]*)", str(age).strip().lower())
+    if not (match and match[2] in _UNITS):
+        raise ValueError("give seconds, or a number with one of s, min, h, d, w, mo and y")
+    return float(match[1]) * _UNITS[match[2]]
+
+
 Count = Annotated[int, Field(strict=True, ge=1, le=65536)]
 Levels = Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(_levels)]
 Bits = Annotated[int, Field(strict=True, ge=LEAST_BITS, le=MOST_BITS)]
 Share = Annotated[float, Field(strict=True, ge=0)]
+Fraction = Annotated[Share, Field(le=1)]
 # "float" stands for no quantizer at all.
 Width = Annotated[Bits | None, BeforeValidator(lambda value: None if value == "float" else value)]
 
@@ -39,6 +54,10 @@ class Array(Settings):
     max_copies: Count | None = None  # of one tile's rows in its array; 1 switches row copies off
     max_groups: Count | None = None  # of a grouped convolution in one array
     noisy_idle_cells: bool = False  # whether the unused cells between packed groups conduct their errors
+
+    @property
+    def most_arrays(self) -> int | None:
+        return self.max_chips and self.max_chips * self.per_chip
 
 
 class Cell(Settings):
@@ -68,10 +87,11 @@ class Adc(Settings):
     bits: Annotated[int, Field(strict=True, ge=1, le=24)]
     levels: Levels
     divisor: Annotated[float, Field(strict=True, gt=0, le=2**32)]
+    signed: bool = True  # false counts codes from 0, for sums that are never negative
 
     @property
     def codes(self) -> tuple[int, int]:
-        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        return -(2 ** (self.bits - 1)) * self.signed, 2 ** (self.bits - self.signed) - 1
 
 
 class Widths(Settings):
@@ -92,8 +112,50 @@ class Precision(Settings):
 
 
 class Noise(Settings):
-    programming: Annotated[Share, Field(le=1)] = 0.0  # sigma, as a share of a cell's full scale
+    programming: Fraction = 0.0  # sigma, as a share of a cell's full scale
     read: Share = 0.0  # sigma, in units of the partial sum
+
+
+class Encoding(Settings):
+    inputs: Literal["sign-magnitude", "twos-complement"] = "sign-magnitude"
+    cells: Literal["differential", "offset"] = "differential"
+    conversion: Literal["each-pulse", "once"] = "each-pulse"  # "once" adds an input's pulses in analog
+
+
+class DevicePhysics(Settings):
+    """Errors of a programmed chip, besides those of `Noise`."""
+
+    model: str = "ideal"  # or pcm, rram, table, or a plug-in's name
+    table: tuple[tuple[Fraction, Share, float], ...] = ()  # conductance, sigma and mean error, as shares of full scale
+    parameters: Annotated[tuple[tuple[str, float], ...], BeforeValidator(_pairs)] = ()  # for a plug-in
+    age: Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e11)] = 0.0  # in training, and unless asked otherwise
+    drift_compensation: bool = True
+    stuck_low: Fraction = 0.0  # the share of devices that are stuck at no conductance
+    stuck_high: Fraction = 0.0
+    ir_drop: Fraction = 0.0  # the resistance of a wire between two rows, times the greatest conductance
+    adc_offset: Share = 0.0  # sigma over the columns, in codes
+    adc_gain: Fraction = 0.0  # sigma over the columns, as a share of the gain
+
+    @property
+    def changes_cells(self) -> bool:
+        return bool(self.model != "ideal" or self.stuck_low or self.stuck_high)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        conductances = [point[0] for point in self.table]
+        if bool(self.table) != (self.model == "table") or conductances != sorted(set(conductances)):
+            raise ValueError('model = "table" and a table of rising conductances go together')
+        if self.stuck_low + self.stuck_high > 1:
+            raise ValueError("more than all devices are stuck")
+        return self
+
+
+class Cost(Settings):
+    conversion_pj: Share = 0.0  # one column's ADC, once
+    array_read_pj: Share = 0.0  # one pulse through one tile, whatever its size
+    row_drive_pj: Share = 0.0  # one pulse into one row
+    pulse_ns: Share = 0.0  # one pulse, with the conversion of all columns
+    array_mm2: Share = 0.0  # one array, with its share of all else on the chip
 
 
 class RescaleWidths(Settings):
@@ -118,32 +180,55 @@ class AnalogTarget(Target):
     cell: Cell
     dac: Dac
     adc: Adc
+    encoding: Encoding = Encoding()
     noise: Noise = Noise()
+    device: DevicePhysics = DevicePhysics()
     rescale: RescaleWidths = RescaleWidths()
+    cost: Cost = Cost()
 
-    def pulses(self, input_bits: int, signed: bool) -> int:
-        """How many pulses one input takes."""
-        return -(-(input_bits - signed) // self.dac.bits)
+    def pulse_places(self, input_bits: int, signed: bool) -> list[int]:
+        """The place value of each of an input's pulses. In two's complement, the last one carries the sign bit."""
+        places = [2**shift for shift in range(0, input_bits - signed, self.dac.bits)]
+        return places + [-(2 ** (input_bits - 1))] * (signed and self.encoding.inputs == "twos-complement")
+
+    def conversion_places(self, input_bits: int, signed: bool) -> list[int]:
+        """The place value of each of the ADC's codes for one input."""
+        return [1] if self.encoding.conversion == "once" else self.pulse_places(input_bits, signed)
+
+    def stored_bits(self, weight_bits: int) -> int:
+        """How many bits of a weight its cells hold; a differential pair holds the sign besides."""
+        return weight_bits - (self.encoding.cells == "differential")
 
     def cells(self, weight_bits: int) -> int:
         """How many cells one weight takes."""
-        return -(-(weight_bits - 1) // self.cell.bits)
+        return -(-self.stored_bits(weight_bits) // self.cell.bits)
+
+    def largest_drive(self) -> int:
+        """What one row can get before a conversion. Training may use inputs of 8 bits on any chip."""
+        if self.encoding.conversion == "once":
+            return self.dac.levels[-1] * (2 ** max(8, self.precision.input_bits.max) - 1)
+        return self.dac.peak(self.dac.levels[-1])
 
     def largest_partial_sum(self) -> int:
-        return self.array.rows * self.dac.peak(self.dac.levels[-1]) * self.cell.largest
+        return self.array.rows * self.largest_drive() * self.cell.largest
 
     def largest_accumulator(self, input_bits: int, signed: bool, weight_bits: int) -> int:
         """The magnitude that one tile's shift-add can reach."""
-        code = min(-self.adc.codes[0], int(self.largest_partial_sum() * self.adc.levels[-1] / self.adc.divisor) + 1)
-        places = sum(2 ** (pulse * self.dac.bits) for pulse in range(self.pulses(input_bits, signed)))
-        return code * places << (self.cells(weight_bits) - 1) * self.cell.bits
+        gain = self.adc.levels[-1] / self.adc.divisor
+        code = min(max(map(abs, self.adc.codes)), int(self.largest_partial_sum() * gain) + 1)
+        total = code * sum(map(abs, self.conversion_places(input_bits, signed)))
+        if self.encoding.cells == "offset":
+            total += int(self.array.rows * 2**input_bits * self.cell.largest * self.dac.levels[-1] * gain)
+        return total << (self.cells(weight_bits) - 1) * self.cell.bits
 
     @model_validator(mode="after")
     def _computable(self) -> Self:
         weights, inputs = self.precision.weight_bits, self.precision.input_bits
         if weights.low is None or inputs.low is None:
             raise ValueError('precision: an array takes integers, so low cannot be "float"')
-        if self.dac.peak(self.dac.levels[-1]) >= 2**15:
+        if not self.adc.signed and self.encoding != Encoding(inputs="twos-complement", cells="offset"):
+            raise ValueError("adc.signed = false needs twos-complement inputs, offset cells and a conversion each pulse")
+        if self.largest_drive() >= 2**15:
             raise ValueError("dac.bits and dac.levels give pulses above 32767")
         if self.largest_partial_sum() >= 2**30:
             raise ValueError("array.rows, cell.bits and the DAC's pulses give partial sums that could overflow")
@@ -161,3 +246,7 @@ def code_range(bits: int, signed: bool) -> tuple[int, int]:
     """The least and the greatest code of a width."""
     largest = 2 ** (bits - signed) - 1
     return (-largest if signed else 0), largest
+
+
+def age_in_seconds(age: str | float | None) -> float | None:
+    return None if age is None else validated(DevicePhysics, {"age": age}, "the options").age

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cimc.ops import ranks
 from cimc.builds import TRAINING, check_destination, export
 from cimc.errors import CimcError, suggest
 from cimc.evaluation import Scorer
@@ -51,14 +52,16 @@ def train(
     if resume and build is None:
         raise CimcError("there is no checkpoint to resume from", "give the build folder of the run")
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)
-    place = _device(device, model)
-    model.to(place).reference.to(place)
+    place = ranks.available_device(device or next(model.parameters(), torch.zeros(0)).device)
+    model.to(place).agree_across_ranks()
     with torch.random.fork_rng(), torch.enable_grad():
         feed = Feed(data, model.signature, settings, place)
         scorer = None if val is None else Scorer(model, val)
         validate = (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed)) if scorer else None
         run = Run(model, feed, Objective(model, settings, loss), validate)
         keeper = _Keeper(run, Path(build), resume, force) if build else None
+        ranks.gathered(None)  # every rank has read the checkpoint before rank 0 writes one
+        keeper, on_epoch = (keeper, on_epoch) if ranks.leads() else (None, None)
         try:
             _loop(run, keeper, on_epoch, track)
         finally:
@@ -139,12 +142,3 @@ def _with_options(recipe: Recipe, epochs: float | None, stages: Sequence[str] | 
             "map": "map" in stages
         }
     return recipe.changed(changes)
-
-
-def _device(name: str | torch.device | None, model: CompiledModel) -> torch.device:
-    if name is None:
-        return next(model.parameters(), torch.zeros(0)).device
-    try:
-        return torch.zeros(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise CimcError(f"the device {name} is not available", "use --device cpu") from error

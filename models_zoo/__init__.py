@@ -17,7 +17,7 @@ from cimc.preprocessing import Normalization, Preprocessing
 if TYPE_CHECKING:
     from torch import nn
 
-_ASSETS = Path(__file__).parent / "assets"
+ASSETS = Path(__file__).parent / "assets"
 _SAMPLE_SIZE = 512  # training images that a model file carries for calibration
 
 
@@ -108,22 +108,22 @@ def save(name: str, path: str | Path, force: bool = False) -> None:
 
     sample, labels, notice = {}, None, ""
     if entry.train_data is not None:
-        with np.load(_ASSETS / f"{entry.train_data}.npz") as data:
+        with np.load(ASSETS / f"{entry.train_data}.npz") as data:
             sample, labels = {"x": data["x"][:_SAMPLE_SIZE]}, data["y"][:_SAMPLE_SIZE]
-        notice = (_ASSETS / "fashion-mnist-LICENSE.txt").read_text(encoding="utf-8")
+        notice = (ASSETS / "fashion-mnist-LICENSE.txt").read_text(encoding="utf-8")
     header = zoo_file.Header(
         architecture=name,
         inputs=(InputSpec(name="x", shape=entry.input_shape),),
         preprocessing=Preprocessing(normalization=entry.normalization, classes=entry.classes),
         notice=notice,
     )
-    _write(Path(path), zoo_file.encode(header, load_file(_ASSETS / f"{name}.safetensors"), sample, labels), force)
+    _write(Path(path), zoo_file.encode(header, load_file(ASSETS / f"{name}.safetensors"), sample, labels), force)
 
 
 def save_data(name: str, path: str | Path, force: bool = False) -> None:
     """Write a data slice as an .npz file with `x` (uint8, NCHW) and `y`."""
     entry = _find(name, data_entries(), "data set")
-    _write(Path(path), (_ASSETS / f"{entry.name}.npz").read_bytes(), force)
+    _write(Path(path), (ASSETS / f"{entry.name}.npz").read_bytes(), force)
 
 
 def _find(name: str, choices: Sequence[_Named], kind: str) -> _Named:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from cimc.ir.mapping import place
 from cimc.errors import CimcError
 from cimc.ir.fixed_point import FixedPoint
 from cimc.ir.graph import Batch, Graph, first_input
@@ -119,6 +120,7 @@ def calibrate_scales(graph: Graph, batches: Sequence[Batch]) -> None:
 def calibrate_chip(graph: Graph, batches: Sequence[Batch], rule: GainRule, expected: Statistics) -> None:
     """Set the gains layer by layer, bring each BatchNorm's input back to `expected`, and choose the fraction bits."""
     _Chip(graph, rule, expected).run(batches)
+    place(graph)
 
 
 def _moments(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:

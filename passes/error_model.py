@@ -2,6 +2,7 @@
 
 import math
 
+from cimc.kernels.devices import cell_error
 from cimc.kernels.tiling import blocks_of, most_copies
 from cimc.ops.layer import Layer
 from cimc.target import AnalogTarget, Target
@@ -11,9 +12,8 @@ def weight_noise(layer: Layer, target: Target) -> float:
     """The error that programming leaves on a weight of the planned width, as a share of the weights' range."""
     if not (isinstance(target, AnalogTarget) and layer.weight_bits):
         return 0.0
-    sigma = target.noise.programming * target.cell.largest
     spread = _squared_places(target.cells(layer.weight_bits), target.cell.bits) / _copies(layer, target)
-    return sigma * math.sqrt(spread) / (2 ** (layer.weight_bits - 1) - 1)
+    return cell_error(target) * math.sqrt(spread) / (2 ** (layer.weight_bits - 1) - 1)
 
 
 def range_cost(layer: Layer, target: Target, input_power: float, input_step: float) -> float:
@@ -27,9 +27,9 @@ def range_cost(layer: Layer, target: Target, input_power: float, input_step: flo
     cost = (layer.weight_quantizer.noise**2 + 1 / (12 * largest**2)) * input_power
     if isinstance(target, AnalogTarget) and layer.source:
         conversion = (target.noise.read**2 + 1 / 12) / (target.dac.levels[-1] * _copies(layer, target)) ** 2
-        pulses = _squared_places(target.pulses(layer.source.bits, layer.source.signed), target.dac.bits)
+        pulses = sum(place**2 for place in target.conversion_places(layer.source.bits, layer.source.signed))
         cells = _squared_places(target.cells(layer.weight_quantizer.bits), target.cell.bits)
-        cost += conversion * pulses * cells * -(-layer.rows // target.array.rows) * (input_step / largest) ** 2
+        cost += conversion * pulses * cells * (layer.blocks(target)[-1].row_tile + 1) * (input_step / largest) ** 2
     return cost
 
 
@@ -38,5 +38,4 @@ def _squared_places(count: int, bits: int) -> int:
 
 
 def _copies(layer: Layer, target: AnalogTarget) -> int:
-    block = blocks_of(layer.rows, layer.columns // layer.window.groups, layer.window.groups, target)[0]
-    return layer.pins.copies or most_copies(block, target)
+    return layer.pins.copies or most_copies(layer.blocks(target)[0], target)

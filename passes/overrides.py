@@ -43,7 +43,7 @@ def apply_rules(rules: Rules, layers: Sequence[Layer], target: Target) -> None:
             raise CimcError(
                 f"no layer matches {pattern}", suggest(pattern, dict.fromkeys(each.name for each in layers))
             )
-        _check(pattern, pins, target)
+        check_pins(pattern, pins, target)
         for layer in matched:
             layer.pins = layer.pins.model_copy(update=pins.model_dump(exclude_none=True))
 
@@ -54,7 +54,7 @@ def check_width(what: str, bits: int, name: str, target: Target) -> None:
         raise CimcError(f"{what} is {bits}, and {target.name} takes 2 to {limit}", f"choose a width from 2 to {limit}")
 
 
-def _check(pattern: str, pins: Pins, target: Target) -> None:
+def check_pins(pattern: str, pins: Pins, target: Target) -> None:
     for name in ("input_bits", "weight_bits"):
         bits = getattr(pins, name)
         if bits == "float" and isinstance(target, AnalogTarget):
@@ -62,7 +62,7 @@ def _check(pattern: str, pins: Pins, target: Target) -> None:
         if isinstance(bits, int):
             check_width(f"{pattern}: {name}", bits, name, target)
     if not isinstance(target, AnalogTarget):
-        if pins.dac_level or pins.adc_level or pins.copies or pins.placed == "array":
+        if pins.dac_level or pins.adc_level or pins.copies or pins.tile_rows or pins.placed == "array":
             raise CimcError(f"{pattern}: {target.name} has no arrays", "pin only widths for this target")
         return
     for name, level, levels in (("dac", pins.dac_level, target.dac.levels), ("adc", pins.adc_level, target.adc.levels)):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from cimc.ir.graph import Graph, Stage
 from cimc.ops.layer import Layer
 from cimc.passes.overrides import Rules, apply_rules, check_width
@@ -61,25 +63,30 @@ class Sensitivity(Pass):
 
 @torch.enable_grad()
 def _variance_ratios(graph: Graph, layers: list[Layer], context: Context) -> list[float]:
-    own = [layer.weight for layer in layers]
-    # Stand-ins give tied and frozen weights a gradient for each layer.
-    probes = [nn.Parameter(weight.detach()) for weight in own]
     variances = torch.zeros(len(layers), dtype=torch.float64)
-    try:
-        for layer, probe in zip(layers, probes, strict=True):
-            layer.weight = probe
+    with stand_ins(layers) as probes:
         for batch, labels in zip(context.batches, context.labels, strict=True):
-            loss = _loss([each for each in graph(*batch) if each.requires_grad], labels)
+            loss = task_loss([each for each in graph(*batch) if each.requires_grad], labels)
             if probes and loss is not None:
                 gradients = torch.autograd.grad(loss, probes, allow_unused=True, materialize_grads=True)
                 variances += torch.stack([each.double().var(correction=0) for each in gradients]).nan_to_num(0, 0)
-    finally:
-        for layer, weight in zip(layers, own, strict=True):
-            layer.weight = weight
     return (variances / variances.mean() if variances.any() else variances + 1).tolist()
 
 
-def _loss(outputs: list[Tensor], labels: Tensor | None) -> Tensor | None:
+@contextmanager
+def stand_ins(layers: list[Layer]) -> Iterator[list[nn.Parameter]]:
+    """A parameter of its own for each layer's weights, so that tied and frozen ones get a gradient for each layer."""
+    own = [layer.weight for layer in layers]
+    try:
+        for layer in layers:
+            layer.weight = nn.Parameter(layer.weight.detach())
+        yield [layer.weight for layer in layers]
+    finally:
+        for layer, weight in zip(layers, own, strict=True):
+            layer.weight = weight
+
+
+def task_loss(outputs: list[Tensor], labels: Tensor | None) -> Tensor | None:
     """The task's loss; without labels, on labels drawn from the model's own softmax, or a random projection."""
     if not outputs:
         return None

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from cimc.passes.budget import Budget
+from cimc.passes.fit import Fit
 from cimc.passes.reconstruct import Reconstruct
 from cimc.passes.smooth import Smooth
 from cimc.errors import CimcError, suggest
@@ -30,6 +32,8 @@ class PassOptions:
     threshold: float = 1.0
     widest_last: bool = True
     quantize_outputs: bool = False
+    budget: str | None = None
+    pack: bool = False
     smooth: bool = True
     reconstruct: bool = True
     gains: GainRule = "least-error"
@@ -46,6 +50,8 @@ def standard_passes(options: PassOptions, refusal: Callable[[Layer], str | None]
     return [
         Canonicalize(),
         Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules, refusal),
+        *([Budget.parsed(options.budget, options.pack)] if options.budget else []),
+        Fit(options.pack),
         FakeQuant(options.quantize_outputs),
         *[Smooth()] * options.smooth,
         *[Reconstruct()] * options.reconstruct,

@@ -28,20 +28,24 @@ class Tile(Pass):
     needs, leaves = Stage.LOWERED, Stage.TILED
 
     def run(self, graph: Graph, context: Context) -> None:
-        for _, layer in graph.calls(ArrayLayer):
-            target, pins = layer.target, layer.pins
-            fitting = [most_copies(block, target) for block in layer.blocks()]
-            if pins.copies and pins.copies > min(fitting):
-                raise CimcError(
-                    f"{layer.name} is pinned to {pins.copies} copies, and an array holds {min(fitting)}",
-                    f"pin it to {min(fitting)} or fewer",
-                )
-            cells = target.cells(max(_TRAINING_BITS, target.precision.weight_bits.max))
-            copies = torch.tensor([[pins.copies or each for each in fitting]] * cells)
-            latents = [
-                nn.Parameter(torch.full(copies.shape, float(pinned or levels[0])).log(), requires_grad=not pinned)
-                for pinned, levels in ((pins.dac_level, target.dac.levels), (pins.adc_level, target.adc.levels))
-            ]
-            layer.gains = Gains(layer.name, target, latents[0], latents[1], copies)
-            graph.add_op(layer.gains, "gains")
-        place(graph)
+        give_tiles(graph)
+
+
+def give_tiles(graph: Graph) -> None:
+    for _, layer in graph.calls(ArrayLayer):
+        target, pins = layer.target, layer.pins
+        fitting = [most_copies(block, target) for block in layer.blocks(target)]
+        if pins.copies and pins.copies > min(fitting):
+            raise CimcError(
+                f"{layer.name} is pinned to {pins.copies} copies, and an array holds {min(fitting)}",
+                f"pin it to {min(fitting)} or fewer",
+            )
+        cells = target.cells(max(_TRAINING_BITS, target.precision.weight_bits.max))
+        copies = torch.tensor([[pins.copies or each for each in fitting]] * cells)
+        latents = [
+            nn.Parameter(torch.full(copies.shape, float(pinned or levels[0])).log(), requires_grad=not pinned)
+            for pinned, levels in ((pins.dac_level, target.dac.levels), (pins.adc_level, target.adc.levels))
+        ]
+        layer.gains = Gains(layer.name, target, latents[0], latents[1], copies)
+        graph.add_op(layer.gains, "gains")
+    place(graph)

@@ -34,7 +34,7 @@ def sources():
     folders = {"cimc": "cimc", "passes": "cimc/passes", "backends": "cimc/backends", "models_zoo": "cimc/zoo"}
     for folder, package in folders.items():
         for path in (ROOT / folder).rglob("*"):
-            if path.suffix in (".py", ".toml", ".safetensors", ".npz", ".j2"):
+            if path.suffix in (".py", ".toml", ".safetensors", ".npz", ".j2", ".in"):
                 yield f"{package}/{path.relative_to(ROOT / folder).as_posix()}"
 
 

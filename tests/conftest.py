@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from cimc.cli import main
 from cimc.kernels.library import available_paths, using_path
 
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -18,6 +18,11 @@ from cimc.target import target_from
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data is not beside the checkout")
+ENCODINGS = {
+    "inputs": ["sign-magnitude", "twos-complement"],
+    "cells": ["differential", "offset"],
+    "conversion": ["each-pulse", "once"],
+}
 
 
 def chip(base="chipA", **changes):
@@ -40,25 +45,40 @@ def lossless(**changes):
     return small_arrays(**merged(exact, changes))
 
 
-def loop_tile(x, w, target, pulses, cell, dac_level, adc_level, copies=1):
+def loop_tile(x, w, target, input_bits, signed, weight_bits, cell, dac_level, adc_level, copies=1):
     """One accumulator, from lists of Python integers."""
-    acc, d, c = 0, target.dac.bits, target.cell.bits
-    for s in range(pulses):
-        p = 0
-        for code, weight in zip(x, w, strict=True):
-            pulse = min(dac_level * (abs(code) >> s * d & 2**d - 1), target.dac.max_pulse or 2**30)
-            p += (pulse if code > 0 else -pulse) * (abs(weight) >> cell * c & 2**c - 1) * (1 if weight > 0 else -1)
-        code = round(float(np.float32(p * copies) * np.float32(adc_level / target.adc.divisor)))
-        acc += max(-(2 ** (target.adc.bits - 1)), min(code, 2 ** (target.adc.bits - 1) - 1)) * 2 ** (s * d + cell * c)
-    return acc
+    d, c, encoding, gain = target.dac.bits, target.cell.bits, target.encoding, adc_level / target.adc.divisor
+    lift = 2 ** (weight_bits - 1) if encoding.cells == "offset" else 0
+    cells = [(abs(weight + lift) >> cell * c & 2**c - 1) * (1 if weight + lift > 0 else -1) for weight in w]
+
+    def partial_sum(digits):
+        limit = target.dac.max_pulse or 2**30
+        return sum(max(-limit, min(dac_level * digit, limit)) * each for digit, each in zip(digits, cells, strict=True))
+
+    shifts = range(0, input_bits - signed, d)
+    if signed and encoding.inputs == "twos-complement":
+        low = [code & 2 ** (input_bits - 1) - 1 for code in x]
+        sums = {2**s: partial_sum([each >> s & 2**d - 1 for each in low]) for s in shifts}
+        sums[-(2 ** (input_bits - 1))] = partial_sum([int(code < 0) for code in x])
+    else:
+        sums = {2**s: partial_sum([(abs(code) >> s & 2**d - 1) * (1 if code > 0 else -1) for code in x]) for s in shifts}
+    if encoding.conversion == "once":
+        sums = {1: sum(place * p for place, p in sums.items())}
+    least = -(2 ** (target.adc.bits - 1)) if target.adc.signed else 0
+    acc = sum(
+        place * max(least, min(round(float(np.float32(p * copies) * np.float32(gain))), least + 2**target.adc.bits - 1))
+        for place, p in sums.items()
+    )
+    zero = lift >> cell * c & 2**c - 1
+    return (acc - round(float(np.float32(sum(x)) * np.float32(zero * dac_level * gain)))) * 2 ** (cell * c)
 
 
 def loop_mvm(x, w, target, input_bits, signed, weight_bits, adc_level, dac_level):
-    pulses, cells = -(-(input_bits - signed) // target.dac.bits), -(-(weight_bits - 1) // target.cell.bits)
+    cells = -(-(weight_bits - (target.encoding.cells != "offset")) // target.cell.bits)
     tiles = np.array_split(np.arange(x.shape[1]), -(-x.shape[1] // target.array.rows))
-    acc = np.zeros((len(x), len(w)), np.int64)
+    acc, widths = np.zeros((len(x), len(w)), np.int64), (input_bits, signed, weight_bits)
     for m, n, rows, cell in itertools.product(range(len(x)), range(len(w)), tiles, range(cells)):
-        acc[m, n] += loop_tile(x[m, rows].tolist(), w[n, rows].tolist(), target, pulses, cell, dac_level, adc_level)
+        acc[m, n] += loop_tile(x[m, rows].tolist(), w[n, rows].tolist(), target, *widths, cell, dac_level, adc_level)
     return acc
 
 

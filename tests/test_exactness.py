@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from support import (
+    ENCODINGS,
     Residual,
     assert_engines_equal,
     chip,
@@ -67,7 +68,7 @@ def test_a_device_of_plain_loops_agrees(residual):
             self.cells[array] = cells.T.tolist()
 
         def multiply(self, array, tile, codes, input_bits, signed):
-            gains = input_bits - signed, 0, tile.dac_level, tile.adc_level, tile.copies
+            gains = input_bits, signed, 4, 0, tile.dac_level, tile.adc_level, tile.copies
             return np.array(
                 [[loop_tile(x, w, model.graph.target, *gains) for w in self.cells[array]] for x in codes.tolist()]
             )
@@ -163,6 +164,7 @@ def random_case(seed):
         adc={"bits": draw(3, 8), "levels": {"first": 1, "last": 200}, "divisor": 2 ** draw(6, 13) + draw(0, 1)},
         precision=dict(zip(("weight_bits", "input_bits"), widths, strict=True)),
         rescale={"multiplier_bits": draw(8, 24)},
+        encoding={key: each[draw(0, 1)] for key, each in ENCODINGS.items()},
     )
     rank, channels = draw(1, 3), 4
     conv, norm, pool = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm", "MaxPool"))

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import SHARED, chip, loop_mvm, needs_shared
+from support import ENCODINGS, SHARED, chip, loop_mvm, needs_shared
 
 import cimc
+from cimc.kernels.programming import programmed
 from cimc import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays, IntegerRescale
@@ -13,6 +14,7 @@ from cimc.kernels.library import available_paths, using_path
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, patches_of
 from cimc.kernels.tiling import Block, Tile, blocks_of, split_cells, split_evenly, spread, weights_of
+from cimc.ops.rounding import RoundToSteps, encoded
 from cimc.target import code_range
 
 
@@ -29,7 +31,7 @@ def test_mvm_equals_crosssim(kernel_path):
         np.testing.assert_array_equal(acc.numpy(), vectors[f"{name}.y"], err_msg=name)
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(st.data())
 def test_mvm_equals_a_plain_loop_on_every_path(data):
     def draw(low, high):
@@ -41,12 +43,14 @@ def test_mvm_equals_a_plain_loop_on_every_path(data):
         cell={"bits": draw(1, 8)},
         dac={"bits": draw(1, 8), "max_pulse": data.draw(st.none() | st.integers(1, 300))},
         adc={"bits": draw(1, 8), "divisor": data.draw(st.sampled_from([2, 63, 252, 4096, 100000]))},
+        encoding={key: data.draw(st.sampled_from(each)) for key, each in ENCODINGS.items()},
     )
-    input_bits, weight_bits, rng = draw(2, 10), draw(2, 9), np.random.default_rng(draw(0, 2**32))
+    input_bits, weight_bits, rng = draw(2, 8 if target.encoding.conversion == "once" else 10), draw(2, 9), np.random.default_rng(draw(0, 2**32))
     m, n, k = data.draw(st.sampled_from([(1, 1, 1), (14, 3, 70), (2, 83, 9), (3, 18, 200), (50, 2, 5)]))
     x = rng.integers(*code_range(input_bits, signed), (m, k), endpoint=True)
     w = rng.integers(*code_range(weight_bits, True), (n, k), endpoint=True)
     arguments = target, input_bits, signed, weight_bits, adc_level, dac_level
+    assume(2 * target.largest_accumulator(input_bits, signed, weight_bits) * -(-k // target.array.rows) < 2**31)
     wanted = loop_mvm(x, w, *arguments)
     for path in available_paths():
         with using_path(path):
@@ -91,23 +95,26 @@ def test_rows_split_evenly_with_the_larger_tiles_first():
     assert [size for _, size in split_evenly(35, 16)] == [12, 12, 11]
 
 
-def noisy_convolution():
-    rng, target = np.random.default_rng(0), chip(array={"rows": 40, "columns": 24}, dac={"bits": 2})
+def noisy_convolution(**changes):
+    rng, target = np.random.default_rng(0), chip(array={"rows": 40, "columns": 24}, dac={"bits": 2}, **changes)
     cells = split_cells(rng.integers(-60, 61, (70, 90)), 7, target)
     tiles = [Tile(block, j, block.row_tile * 2 + j, 1 + j, 9) for block in blocks_of(90, 70, 1, target) for j in (0, 1)]
     arrays = Arrays(target, 5, True, tiles, [cells[each.cell][weights_of(each.block, 90)] for each in tiles])
     patches = patches_of(rng.integers(-15, 16, (3, 9, 8, 10)).astype(np.int8), Window((3, 3), (1, 2), (2, 1), (2, 1)))
-    return arrays.with_errors(0.05, 90, rng), patches, rng.random((6, 70), np.float32)
+    return programmed(arrays, 90, rng), patches, rng.random((6, 70), np.float32)
 
 
-def test_noisy_results_do_not_depend_on_path_or_threads():
-    (arrays, patches, factors), noise, results = noisy_convolution(), ReadNoise(4.0, 2**50 + 3), []
+@pytest.mark.parametrize("device", [{}, {"model": "pcm", "age": "1d", "ir_drop": 1e-3, "adc_gain": 0.1, "adc_offset": 0.5}])
+def test_noisy_results_do_not_depend_on_path_or_threads(device):
+    noise, results = ReadNoise(4.0, 2**50 + 3), []
+    factors = noisy_convolution()[2]
     rescale = IntegerRescale(
         (factors * 2000 - 1000).astype(np.int32), np.arange(70) * 999, np.arange(70) % 20 - 3, -9999, 9999
     )
     for path in available_paths():
         for threads in (1, 3):
             with using_path(path):
+                arrays, patches, _ = noisy_convolution(device=device)
                 probed = product.probed(arrays, patches.sample(np.array([5, 77, 5])), noise, threads, drop_limited=True)
                 weighted = product.weighted(arrays, patches, factors, noise, threads)
                 results.append((weighted, product.rescaled(arrays, patches, rescale, noise, threads), probed))
@@ -135,7 +142,7 @@ def test_realised_programming_error_is_within_5_percent(name, copies, full):
     target = chip(name)
     cells = np.full((200, 200), full * target.cell.largest, np.int16)
     ideal = Arrays(target, 4, False, [Tile(Block(0, 200, 0, 200, 0), 0, 0, 1, 1, copies)], [cells])
-    noisy = ideal.with_errors(target.noise.programming, 200, np.random.default_rng(0))
+    noisy = programmed(ideal, 200, np.random.default_rng(0))
     sigma = target.noise.programming * target.cell.largest / copies**0.5  # the mean of independent copies
     assert (noisy.cells[0] / noisy.steps - cells).std() == pytest.approx(sigma, rel=0.05)
 
@@ -146,7 +153,7 @@ def test_idle_cells_between_groups_follow_the_target(noisy):
     (block,) = blocks_of(9, 2, 8, target)
     cells = spread(np.ones((16, 9), np.int16), block)
     arrays = Arrays(target, 4, False, [Tile(block, 0, 0, 1, 1)], [cells])
-    assert arrays.with_errors(0.05, 9, np.random.default_rng(0)).cells[0][cells == 0].any() == noisy
+    assert programmed(arrays, 9, np.random.default_rng(0)).cells[0][cells == 0].any() == noisy
 
 
 @settings(max_examples=200)
@@ -158,3 +165,15 @@ def test_rescale_equals_exact_fractions(acc, multiplier, offset, shift):
     wanted = max(-(2**23), min((acc * multiplier + offset + scale / 2) // scale, 2**23))
     rescale = IntegerRescale(np.int32([[multiplier]]), np.int64([offset]), np.int32([shift]), -(2**23), 2**23)
     assert rescale.apply(np.int32([[acc]])).item() == wanted
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (5, 9000)])
+@pytest.mark.parametrize("by_row", [False, True])
+def test_quantizer_sweeps_equal_torch(kernel_path, shape, by_row):
+    x, step = torch.randn(shape), torch.rand(shape[0], 1) + 0.1 if by_row else torch.tensor(0.3)
+    codes = (x / step).round().clamp(-7, 7)
+    assert torch.equal(RoundToSteps.apply(x, step, -7, 7, 0.0, 1.0), codes * step)
+    for kind in (np.int8, np.int16):
+        np.testing.assert_array_equal(encoded(x, step, -7, 7, kind), codes.numpy().astype(kind), strict=True)
+    x[-1, -1] = torch.nan
+    assert encoded(x, step, -7, 7, np.int8) is None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cimc.cli import compiling, listing, running, training, zoo
+from cimc.cli import compiling, explaining, listing, running, timing, training, zoo
 from cimc.errors import CimcError
 
 app = typer.Typer(
@@ -19,11 +19,17 @@ app.command("compile")(compiling.compile_command)
 app.command("train")(training.train_command)
 app.command("eval")(running.eval_command)
 app.command("run")(running.run_command)
+app.command("diff")(explaining.diff_command)
+app.command("report")(explaining.report_command)
+app.command("verify")(explaining.verify_command)
+app.command("sweep")(explaining.sweep_command)
+app.command("bench")(timing.bench_command)
+app.command("new-backend")(listing.new_backend_command)
 app.command("targets")(listing.targets_command)
 app.command("passes")(listing.passes_command)
 app.add_typer(zoo.commands, name="zoo")
 
-_TAKING_SEVERAL = ("--data", "--val", "--digital", "--input-shape", "--stages", "--chip-data")
+_TAKING_SEVERAL = ("--data", "--val", "--digital", "--input-shape", "--stages", "--chip-data", "--calibration", "--vary", "--cases")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

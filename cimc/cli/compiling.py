@@ -38,6 +38,8 @@ def compile_command(
     input_bits: Annotated[int | None, Option(help="One width for all layers but the first and last.")] = None,
     digital: Annotated[list[str] | None, Option(help="Layers to keep on the host in float; names or patterns.")] = None,
     layers: Annotated[Path | None, Option(help="A TOML file that pins widths, gains or placement.")] = None,
+    budget: Annotated[str | None, Option(help="Choose widths for a limit: arrays=40, or energy=2.5uJ a sample.")] = None,
+    pack: Annotated[bool, Option("--pack", help="Let small tiles share arrays.")] = False,
     threshold: Annotated[float, Option(help="The LGVR from which a layer gets the high widths.")] = 1.0,
     widest_last: Annotated[bool, Option(help="Give the last layer the maximum widths.")] = True,
     quantize_outputs: Annotated[bool, Option("--quantize-outputs", help="Put a quantizer after every layer.")] = False,
@@ -86,6 +88,8 @@ def compile_command(
                 threshold=threshold,
                 widest_last=widest_last,
                 quantize_outputs=quantize_outputs,
+                budget=budget,
+                pack=pack,
                 smooth=smooth,
                 reconstruct=reconstruct,
                 gains=gains,
@@ -118,6 +122,8 @@ def compile_command(
 
 
 def _show(summary: dict[str, Any]) -> None:
+    from cimc.summaries import cost_lines
+
     layers = summary["layers"]
     rows = [
         [
@@ -136,6 +142,8 @@ def _show(summary: dict[str, Any]) -> None:
         chips
     )
     print(f"\n{summary['model']} on {summary['target']}: {placed} of {len(layers)} layers on arrays{use}")
+    if costs := cost_lines(summary["cost"]):
+        print("estimates for one sample: " + ", ".join(f"{name} {text}" for name, text in costs.items()))
     by_reason: dict[str, list[str]] = {}
     for each in (*layers, *summary["host_products"]):
         by_reason.setdefault(each["reason"], []).append(each["name"])

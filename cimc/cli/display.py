@@ -1,6 +1,7 @@
 """Tables, progress bars and JSON. Results go to stdout, and all else to stderr."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -45,7 +46,7 @@ def working() -> Iterator[Track]:
     """Yields a tracker that draws progress bars. Meanwhile, what the user's code prints goes to stderr."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bars = Progress(
-        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False
+        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty() or os.environ.get("LOCAL_RANK", "0") != "0", redirect_stdout=False
     )
 
     def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

@@ -1,4 +1,4 @@
-"""`cimc targets` and `cimc passes`."""
+"""`cimc targets`, `cimc passes` and `cimc new-backend`."""
 
 import inspect
 from dataclasses import asdict
@@ -7,6 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+import os
+import shlex
+from pathlib import Path
+from cimc.backends.scaffold import write_backend
 from cimc.backends import find_backend, installed_backends
 from cimc.cli.display import Json, show_json, show_table
 from cimc.errors import CimcError
@@ -44,7 +48,8 @@ def _row(target: Target) -> list[str]:
             f"{target.dac.bits} bit",
             f"{target.adc.bits} bit",
         ]
-        noise = f"{target.noise.programming * 100:g}%, read {target.noise.read:g}"
+        cells = f"{target.noise.programming * 100:g}%" if target.device.model == "ideal" else target.device.model
+        noise = f"{cells}, read {target.noise.read:g}"
     return [
         target.name,
         *chip,
@@ -71,3 +76,18 @@ def passes_command(target: Annotated[str, Option(help="Whose passes.")] = "chipA
         show_json({"passes": [{"name": name, "description": text} for name, text in rows]})
     else:
         show_table(["pass", ""], rows)
+
+
+def new_backend_command(
+    name: Annotated[str, Argument(help="What --target will take.")],
+    output: Annotated[Path | None, Option("-o", "--output", show_default="NAME")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a working backend package to start from."""
+    folder = output or Path(name)
+    files = write_backend(name, folder)
+    if as_json:
+        show_json({"output": str(folder), "files": files})
+    else:
+        path = shlex.quote(os.path.join(".", folder))  # noqa: PTH118 (without the dot, pip looks for the name on PyPI)
+        print(f"wrote {folder}: {', '.join(files)}\nnext: pip install --editable {path} pytest && pytest {path}")

@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from cimc.measurements import remember
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.errors import CimcError
 
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
+Device = Annotated[str, Option(help="A torch device, such as cuda.")]
 Engine = Literal["torch", "runtime", "onnx"]
 
 
@@ -18,19 +20,25 @@ def eval_command(
     trials: Annotated[int, Option(min=0, help="How many freshly programmed chips.")] = 5,
     engine: Annotated[Engine | None, Option(help="ONNX Runtime has no noise.", show_default="torch")] = None,
     seed: Annotated[int, Option(min=0, help="Of the first chip.")] = 0,
+    age: Annotated[str | None, Option(help="Since programming, such as 1h, 1d or 1y.", show_default="the target's")] = None,
+    device: Device = "cpu",
     calibrate_chip: Annotated[bool, Option("--calibrate-chip", help="Correct each chip's offsets, in the runtime.")] = False,
     chip_data: Annotated[list[Path] | None, Option(help="Inputs for that.", show_default="those of --data")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a build: in float, without noise, and over noisy chips."""
     import cimc
+    from cimc.ops import ranks
 
-    with working() as track:
-        model = cimc.load(build)
+    with working() as track, ranks.joined(device) as place:
+        model = cimc.load(build).to(place)
         scored = cimc.read_data(model, *data)
         inputs = cimc.read_data(model, *chip_data) if chip_data else scored if calibrate_chip else None
         engine = engine or ("torch" if inputs is None else "runtime")
-        result = cimc.evaluate(model, scored, trials, engine, seed, build, track, calibrate_chip=inputs)
+        result = cimc.evaluate(model, scored, trials, engine, seed, build, track, calibrate_chip=inputs, age=age)
+    if not ranks.leads():
+        return
+    remember(build, result | {"data": ", ".join(each.name for each in data)})
     if as_json:
         show_json(result)
         return
@@ -48,6 +56,7 @@ def run_command(
     output: Annotated[Path, Option("--output", "-o", help="An .npy file, or an .npz file for several outputs.")],
     engine: Annotated[Engine | None, Option(show_default="runtime; onnx for a target without arrays")] = None,
     seed: Annotated[int | None, Option(min=0, help="Run on one noisy chip.")] = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Run a build on inputs from a file."""
@@ -55,9 +64,10 @@ def run_command(
 
     import cimc
     from cimc.engines import outputs_for
+    from cimc.ops.ranks import available_device
 
     with working() as track:
-        model = cimc.load(build)
+        model = cimc.load(build).to(available_device(device))
         names, several = model.signature.output_names(), output.suffix.lower() == ".npz"
         if len(names) > 1 and not several:
             raise CimcError(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, working
-from cimc.cli.running import Build
+from cimc.cli.running import Build, Device
 from cimc.training.memory import keep_freed_memory
 
 
@@ -22,7 +22,7 @@ def train_command(
     stages: Annotated[list[str] | None, Option(help="Run only these of float, qat, map and bat.")] = None,
     loss: Annotated[str | None, Option(help="Your own loss(output, labels), as FILE.py:FUNCTION.")] = None,
     seed: Annotated[int | None, Option(min=0, show_default="the recipe's")] = None,
-    device: Annotated[str, Option(help="A torch device.")] = "cpu",
+    device: Device = "cpu",
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     force: Annotated[bool, Option("--force", help="Start again in spite of an unfinished run.")] = False,
     as_json: Json = False,
@@ -30,10 +30,11 @@ def train_command(
     """Train a build's accuracy back, and export it again."""
     import cimc
     from cimc.frontend.user_code import load_function
+    from cimc.ops import ranks
 
     keep_freed_memory()
     try:
-        with working() as track:
+        with working() as track, ranks.joined(device) as place:
             model = cimc.load(build)
             log = cimc.train(
                 model,
@@ -44,7 +45,7 @@ def train_command(
                 stages=[name for word in stages for name in word.split(",")] if stages else None,
                 seed=seed,
                 loss=load_function(loss) if loss else None,
-                device=device,
+                device=place,
                 build=build,
                 resume=resume,
                 force=force,
@@ -54,6 +55,8 @@ def train_command(
     except KeyboardInterrupt:
         print("stopped; the same command with --resume goes on from the last checkpoint", file=sys.stderr)
         raise Exit(130) from None
+    if not ranks.leads():
+        return
     if as_json:
         show_json(cimc.summary(model) | {"build": str(build), "log": log})
     else:

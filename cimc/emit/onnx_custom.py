@@ -85,7 +85,6 @@ class _Writer:
         width = layer.columns // groups
         cells = cells.reshape(count, groups, width, -1).transpose(1, 3, 0, 2).reshape(groups, layer.rows, -1)
         tables = tables.reshape(3, -1, count, groups, width).swapaxes(2, 3).reshape(3, -1, groups, 1, count * width)
-        levels = {tile.dac_level for tile in tiles}
         name = "Conv" if layer.window.kernel else "Linear"
         return self._call(
             op,
@@ -93,7 +92,7 @@ class _Writer:
             key,
             bodies.PRODUCT_INPUTS,
             (codes, cells, *tables),
-            lambda body: bodies.product(body, layer, target, levels),
+            lambda body: bodies.product(body, layer, target, tiles),
         )
 
     def _call(self, op: Builder, name: str, key: str, formals: list[str], inputs: tuple[Any, ...], write: Any) -> str:

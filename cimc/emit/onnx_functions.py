@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from cimc.kernels.pulses import pulse_table
+from cimc.runtime.program import TileRecord
 from cimc.emit.builder import Builder
 from cimc.kernels.patches import Window
 from cimc.kernels.tiling import split_evenly
@@ -38,16 +40,14 @@ def rescale(op: Builder) -> str:
     return op.Clip(op.Cast(result, to=TensorProto.FLOAT), "low", "high")
 
 
-def product(op: Builder, layer: LayerRecord, target: AnalogTarget, dac_levels: set[int]) -> str:
+def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[TileRecord]) -> str:
     """From codes in the layout of the float layer to accumulators as [part, *positions, column].
 
     `cells` is [group, row, cell × column], and the three tables are [row tile, group, 1, cell × column].
     """
     groups, cells = layer.window.groups, target.cells(layer.weight_bits)
-    pulses, heights = (
-        target.pulses(layer.input_bits, layer.signed),
-        [rows for _, rows in split_evenly(layer.rows, target.array.rows)],
-    )
+    places, dac_levels = target.conversion_places(layer.input_bits, layer.signed), {tile.dac_level for tile in tiles}
+    heights = list({tile.part // cells: min(tile.rows, layer.rows) for tile in sorted(tiles, key=lambda each: each.part)}.values())
     codes, index, positions = _addressed(op, layer.window, layer.rows // math.prod(layer.window.kernel) * groups)
     # A DAC level that never meets the pulse limit only scales the sums, so all such levels share one product.
     limited = sorted(level for level in dac_levels if target.dac.limits(level))
@@ -57,7 +57,7 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, dac_levels: s
         for each in limited if level is None else [level]:
             weight = op.Where(op.Equal("dac_level", np.int32(each)), np.int32(level is not None), weight)
         term = op.Mul(
-            _tile_sums(op, codes, index, _pulse_table(layer, target, level), layer, target, heights),
+            _tile_sums(op, codes, index, pulse_table(target, layer.input_bits, layer.signed, level), layer, target, heights),
             op.Mul(weight, "copies"),
         )
         sums = op.Add(sums, term) if sums else term
@@ -65,10 +65,18 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, dac_levels: s
         op.Div(op.Cast("adc_level", to=TensorProto.DOUBLE), np.float64(target.adc.divisor)), to=TensorProto.FLOAT
     )
     converted = op.Clip(op.Round(op.Mul(op.Cast(sums, to=TensorProto.FLOAT), gain)), *np.float32(target.adc.codes))  # type: ignore[misc, arg-type]
-    by_pulse = op.Reshape(op.Cast(converted, to=TensorProto.INT32), [len(heights), groups, pulses, -1])
+    by_pulse = op.Reshape(op.Cast(converted, to=TensorProto.INT32), [len(heights), groups, len(places), -1])
     acc = None
-    for pulse, part in enumerate(op.Split(by_pulse, axis=2, num_outputs=pulses, outputs=pulses)):
-        acc = op.Add(acc, op.Mul(part, np.int32(2 ** (pulse * target.dac.bits)))) if acc else part
+    for place, part in zip(places, op.Split(by_pulse, axis=2, num_outputs=len(places), outputs=len(places)), strict=True):
+        acc = op.Add(acc, op.Mul(part, np.int32(place))) if acc else part
+    if any(tile.zero for tile in tiles):
+        zeros = np.repeat([next(each.zero for each in tiles if each.cell == cell) for cell in range(cells)], layer.columns // groups)
+        levels = op.Cast(op.Mul(op.Mul("dac_level", "copies"), "adc_level"), to=TensorProto.DOUBLE)
+        factor = op.Cast(op.Mul(op.Div(levels, np.float64(target.adc.divisor)), zeros.astype(np.float64)), to=TensorProto.FLOAT)
+        rows = _rows(op, op.Unsqueeze(op.Cast(codes, to=TensorProto.DOUBLE), [0]), index, layer, heights)
+        driven = op.Concat(*(op.Unsqueeze(op.ReduceSum(each, [2]), [0]) for each in rows), axis=0)
+        share = op.Cast(op.Round(op.Mul(op.Cast(driven, to=TensorProto.FLOAT), factor)), to=TensorProto.INT32)
+        acc = op.Sub(op.Reshape(acc, op.Shape(share)), share)
     acc = op.Transpose(
         op.Reshape(acc, [len(heights), groups, -1, cells, layer.columns // groups]), perm=[0, 3, 2, 1, 4]
     )
@@ -93,13 +101,15 @@ def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | N
     return op.Reshape(padded, [0, -1, channels]), op.Reshape(index, [0, -1]), op.Concat(*sizes, axis=0)
 
 
-def _pulse_table(layer: LayerRecord, target: AnalogTarget, level: int | None) -> np.ndarray:
-    """[pulse, code], with negative codes counted from the end as Gather does. Without a level, the bare digits."""
-    low, high = code_range(layer.input_bits, layer.signed)
-    codes = np.concatenate([np.arange(high + 1), np.arange(low, 0)])
-    shifts = np.arange(target.pulses(layer.input_bits, layer.signed))[:, None] * target.dac.bits
-    digits = np.abs(codes) >> shifts & 2**target.dac.bits - 1
-    return np.sign(codes) * (np.minimum(digits * level, target.dac.peak(level)) if level else digits)
+def _rows(op: Builder, pulses: str, index: str | None, layer: LayerRecord, heights: list[int]) -> list[str]:
+    """From [pulse, batch, place, channel] to each row tile's [group, pulse × position, row]."""
+    groups, taps = layer.window.groups, math.prod(layer.window.kernel)
+    if index:
+        pulses = op.Gather(pulses, index, axis=2)
+    if groups > 1:
+        pulses = op.Transpose(op.Reshape(pulses, [-1, taps, groups, layer.rows // taps]), perm=[2, 0, 1, 3])
+    rows = op.Reshape(pulses, [groups, -1, layer.rows])
+    return op.Split(rows, heights, axis=2, outputs=len(heights)) if len(heights) > 1 else [rows]
 
 
 def _tile_sums(
@@ -116,17 +126,9 @@ def _tile_sums(
     # On AVX2, ONNX Runtime's byte product saturates above 128.
     narrow = table.max() + zero <= 128 and target.cell.bits < 8
     pulses = op.Gather((table + zero).astype(np.uint8) if narrow else table.astype(np.float64), codes, axis=1)
-    if index:
-        pulses = op.Gather(pulses, index, axis=2)
-    if groups > 1:
-        taps = math.prod(layer.window.kernel)
-        pulses = op.Transpose(op.Reshape(pulses, [-1, taps, groups, layer.rows // taps]), perm=[2, 0, 1, 3])
-    rows = [op.Reshape(pulses, [groups, -1, layer.rows])]
-    cells = ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)]
+    rows, cells = _rows(op, pulses, index, layer, heights), ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)]
     if len(heights) > 1:
-        rows, cells = (
-            op.Split(each[0], heights, axis=axis, outputs=len(heights)) for each, axis in ((rows, 2), (cells, 1))
-        )
+        cells = op.Split(cells[0], heights, axis=1, outputs=len(heights))
     sums = []
     for left, right in zip(rows, cells, strict=True):
         right = op.Squeeze(right, [0]) if groups == 1 else right

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from collections import defaultdict
+from cimc.formats import cell_text
 from cimc.errors import CimcError
 from cimc.ir.mapping import place, schedule
 from cimc.ir.model import CompiledModel
@@ -19,7 +21,8 @@ _TABLE = "row rows column columns cell copies dac_level adc_level array_row arra
 def program_of(model: CompiledModel) -> Program:
     graph, target = model.graph, model.graph.analog_target()
     place(graph)
-    layers, arrays, rescales, tensors = {}, [], {}, {}
+    layers, rescales, tensors = {}, {}, {}
+    arrays: dict[int, list[TileRecord]] = defaultdict(list)
 
     def add_rescale(rescale: Rescale, integers: IntegerRescale) -> str:
         key = graph.key_of(rescale)
@@ -42,9 +45,7 @@ def program_of(model: CompiledModel) -> Program:
             input_step=layer.source.step().item(),
             rescale=add_rescale(layer.rescale, layer.integers()),
         )
-        for index, (tile, cells) in enumerate(
-            zip(programmed.tiles, programmed.cells, strict=True), layer.first_array or 0
-        ):
+        for tile, cells, (index, row, column) in zip(programmed.tiles, programmed.cells, layer.places, strict=True):
             block = tile.block
             record = TileRecord(
                 layer=key,
@@ -58,20 +59,24 @@ def program_of(model: CompiledModel) -> Program:
                 dac_level=tile.dac_level,
                 adc_level=tile.adc_level,
                 copies=tile.copies,
-                cells=f"array.{index}.0",
+                zero=tile.zero,
+                array_row=row,
+                array_column=column,
+                cells=f"array.{index}.{len(arrays[index])}",
             )
             tensors[record.cells] = cells.T.astype(np.int8 if target.cell.bits < 8 else np.int16)
-            arrays.append(ArrayRecord(index=index, chip=index // target.array.per_chip, tiles=(record,)))
+            arrays[index].append(record)
     for _, rescale in graph.calls(Rescale):
         add_rescale(rescale, rescale.own_integers())
     plan = Plan(
         target=target,
+        backend=model.provenance.backend,
         inputs=model.signature.inputs,
         outputs=tuple(model.signature.output_names()),
         preprocessing=model.provenance.preprocessing,
         guessed_scales=model.provenance.guessed_scales,
         layers=layers,
-        arrays=tuple(sorted(arrays, key=lambda each: each.index)),
+        arrays=tuple(ArrayRecord(index=index, chip=index // target.array.per_chip, tiles=tuple(arrays[index])) for index in sorted(arrays)),
         rescales=rescales,
         schedule=tuple(tuple(str(node.target) for node in stage) for stage in schedule(graph)),
     )
@@ -85,7 +90,5 @@ def write_mapping_table(plan: Plan, path: Path) -> None:
         table.writerow(["chip", "array", "layer", *_TABLE])
         for array in plan.arrays:
             for tile in array.tiles:
-                name = plan.layers[tile.layer].name
-                # A spreadsheet would run a name that starts like a formula.
-                text = "'" + name if name.lstrip()[:1] in tuple("=+-@") else name
-                table.writerow([array.chip, array.index, text, *(getattr(tile, field) for field in _TABLE)])
+                name = cell_text(plan.layers[tile.layer].name)
+                table.writerow([array.chip, array.index, name, *(getattr(tile, field) for field in _TABLE)])

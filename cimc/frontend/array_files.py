@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cimc.frontend.large_files import load_numpy
 from cimc.errors import CimcError, first_line
 from cimc.frontend.file_kinds import Kind, identify
 from cimc.frontend.pickles import load_pickle
@@ -54,9 +55,7 @@ def _read(path: Path) -> Any:
             f"it is {kind.value}, not data that cimc reads", "save the data with np.savez(file, x=inputs, y=labels)"
         )
     try:
-        with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else dict(content)
+        return load_numpy(path)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise CimcError(
             f"cannot read its arrays: {first_line(error)}", "save it again, with plain numeric arrays of one shape each"

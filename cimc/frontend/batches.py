@@ -20,6 +20,7 @@ Data = Dataset | Iterable[Any]
 
 _CALIBRATION_SAMPLES = 512
 _CALIBRATION_ELEMENTS = 6 * 2**20  # all of these are in memory at each layer
+_CALIBRATION_MACS = 2.5e11  # each pass that calibrates spends this
 _BATCH_ELEMENTS = 2**20
 _TOKEN_ELEMENTS = 256  # an integer input becomes a vector
 
@@ -69,7 +70,8 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
 
 def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
     """A bounded sample: drawn at random from a data set, and from the start of an iterable."""
-    specs, size = signature.inputs, batch_size(signature.inputs, 64)
+    specs, affordable = signature.inputs, _CALIBRATION_MACS / max(signature.macs, 1)
+    size = batch_size(specs, min(64, math.ceil(affordable / 4)))
     wanted = max(size, min(_CALIBRATION_SAMPLES, _CALIBRATION_ELEMENTS // _elements(specs)))
     order = None
     if isinstance(data, Dataset):
@@ -80,7 +82,8 @@ def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
         for piece in pieces(batch, specs, size):
             found.append(piece)
             wanted -= len(piece[0][0]) if piece[0][0].ndim else 1
-            if wanted <= 0:
+            affordable -= piece[0][0].numel() / math.prod(specs[0].shape[1:])  # short sentences cost less
+            if wanted <= 0 or affordable <= 0:
                 return found
     if not found:
         raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")

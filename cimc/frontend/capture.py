@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from torch.utils.flop_counter import FlopCounterMode
 from cimc.frontend.recurrences import SplitRecurrences
 from cimc.errors import CimcError, first_line
 from cimc.frontend import modes
@@ -63,7 +64,9 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
     if not found:
         raise CimcError("the example inputs hold no tensor", "pass the tensors of one call of the model")
     call = _FlatCall(model, positional[: len(args)], given).eval()
-    example, result = _working_example(call, [_plain(each) for each in found])
+    with FlopCounterMode(display=False) as counter:
+        example, result = _working_example(call, [_plain(each) for each in found])
+    macs = counter.get_total_flops() // 2 // (len(example[0]) if example[0].ndim > 1 else 1)
     program = _exported(call, example)
     specs = input_specs(program, [each for name, tree in given.items() for each in tree.names(name)], example)
     program, notes = _with_training_mode(call, example, program)
@@ -72,7 +75,7 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
         for name, each in parameters.items()
         if name not in given and isinstance(each.default, Constant)
     }
-    signature = Signature(positional=tuple(positional), arguments=given | defaults, result=result, inputs=specs)
+    signature = Signature(positional=tuple(positional), arguments=given | defaults, result=result, inputs=specs, macs=macs)
     with quiet_tracing():
         return Capture(_graph_of(functional(program), target), signature, tuple(example), notes)
 

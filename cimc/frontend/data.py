@@ -1,4 +1,4 @@
-"""A data set in memory, read from any of the file forms that users have."""
+"""A data set, read from any of the file forms that users have."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cimc.frontend.large_files import joined
 from cimc.errors import CimcError
 from cimc.frontend.array_files import read_arrays
 from cimc.frontend.image_folders import is_picture, read_pictures
@@ -180,6 +181,6 @@ def _join(parts: dict[Path, Dataset]) -> Dataset:
         arrays = [part.inputs[spec.name] for part in parts.values()]
         if len({array.dtype for array in arrays}) > 1:  # pixels joined to floats would escape normalisation
             arrays = [first.preprocessing.prepare(array, _any_count(spec)) for array in arrays]
-        inputs[spec.name] = np.concatenate(arrays)
+        inputs[spec.name] = joined(arrays)
     labels = [part.labels for part in parts.values() if part.labels is not None]
     return Dataset(inputs, np.concatenate(labels) if labels else None, first.specs, first.preprocessing)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from cimc.frontend.large_files import room_for
 from cimc.frontend.picture_labels import listed_pictures
 from cimc.errors import CimcError, first_line, suggest
 from cimc.inputs import InputSpec
@@ -51,7 +52,7 @@ def read_pictures(
 
 def _pixels(root: Path, pictures: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
     name, (channels, height, width) = _layout(root, pictures, specs, preprocessing)
-    pixels = np.empty((len(pictures), channels, height, width), np.uint8)
+    pixels = room_for((len(pictures), channels, height, width), np.uint8)
     for index, file in enumerate(pictures):
         with _opened(file) as stored:
             if stored.mode.startswith(("I", "F")):  # Pillow would clip these at 255

@@ -61,7 +61,7 @@ def _outline(graph: fx.Graph) -> list[tuple[str, Any]]:
         name = base_name(node.target)
         if node.op == "placeholder":
             places[node] = node.name
-        elif name in DROPOUTS:
+        elif name in (*DROPOUTS, "contiguous"):
             places[node] = places[node.all_input_nodes[0]]
         elif node.op != "output" and not isinstance(node.meta.get("val"), torch.Tensor | list | tuple):
             places[node] = "size"

@@ -13,20 +13,16 @@ from cimc.ir.model import Calibration
 from cimc.progress import Track
 
 _STEPS = 60
-_FORWARD_FLOPS = 6e9  # a step, as far as the least number of samples allows
+_STEP_MACS = 3e9  # of one step of synthesis, as far as the least number of samples allows
 _LEAST_SAMPLES, _MOST_SAMPLES = 4, 256
 _MOST_ELEMENTS = 2**21
 
 
-def guessed_inputs(graph: Graph, example: Batch, batch_is_free: bool, track: Track) -> tuple[Batch, Calibration]:
+def guessed_inputs(graph: Graph, example: Batch, batch_is_free: bool, macs: int, track: Track) -> tuple[Batch, Calibration]:
     """Inputs that give the BatchNorm layers the statistics that they remember, else unit-normal ones."""
     norms = [node for node in graph.fx.nodes if node.target is BATCH_NORM]
     count = min(_MOST_SAMPLES, _MOST_ELEMENTS // sum(math.prod(each.shape[1:]) for each in example))
-    if norms:
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            graph(*example)
-        count = min(count, int(_FORWARD_FLOPS * len(example[0]) / max(1, counter.get_total_flops())))
-    count = max(count, _LEAST_SAMPLES)
+    count = max(min(count, int(_STEP_MACS * (1 if norms else 20) / max(1, macs))), _LEAST_SAMPLES)
     inputs = tuple(_drawn(each, count if batch_is_free and each.ndim else None) for each in example)
     free = [each.requires_grad_() for each in inputs if each.is_floating_point()]
     # Statistics that were never updated say nothing about the data.

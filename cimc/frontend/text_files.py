@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from cimc.errors import CimcError, suggest
-from cimc.frontend.text_tables import Row, read_rows, read_text
+from cimc.frontend.text_tables import Row, read_rows
+from cimc.settings import read_text
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing, Tokenizer
 

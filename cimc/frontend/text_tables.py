@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from cimc.settings import read_text
 from cimc.errors import CimcError
 
 _LABEL_COLUMNS = ("label", "labels", "y", "target", "class")
@@ -29,15 +30,6 @@ class Row:
     place: str  # file and line, for messages
     texts: tuple[str, ...]  # one, or a pair
     label: str | None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise CimcError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
-    except OSError as error:
-        raise CimcError(f"cannot read {path}: {error.strerror}", "check its permissions") from None
 
 
 def read_rows(path: Path) -> list[Row]:

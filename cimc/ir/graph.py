@@ -46,6 +46,7 @@ class Graph(nn.Module):
         super().__init__()
         self.target = target
         self.stage = Stage.CAPTURED
+        self.packed = False  # whether small tiles share arrays
         self.fx = fx.Graph()
         self.ops = nn.ModuleDict()
         self.tensors = nn.Module()

@@ -10,6 +10,12 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from cimc.ops import ranks
+from cimc.ops.gains import Gains
+from cimc.ops.quantizer import Quantizer
+from cimc.ir.graph import Stage
+from cimc.ir.mapping import place
+from cimc.target import age_in_seconds
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph
 from cimc.ir.signature import Signature
@@ -21,7 +27,7 @@ Calibration = Literal["data", "sample", "batchnorm", "normal"]
 
 # Settings that training changes and that are not tensors. They travel with the state dict.
 _LIVE_FIELDS = (
-    *("bits", "signed", "smoothed", "noise", "input_bits", "weight_bits", "first_array", "bit_aligned"),
+    *("bits", "signed", "smoothed", "noise", "input_bits", "weight_bits", "bit_aligned"),
     *("fraction_bits", "input_fraction_bits", "frozen"),
 )
 
@@ -36,7 +42,8 @@ class Provenance(BaseModel):
     calibration: Calibration = "data"
     guessed_scales: dict[str, float] = {}  # the root mean square of each float input, while calibration is a guess
     preprocessing: Preprocessing = Preprocessing()
-    passes: list[str] = []
+    passes: dict[str, str] = {}  # those that ran, each with the IR that it left
+    diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
     trained: bool = False
     notes: list[str] = []
 
@@ -52,6 +59,7 @@ class CompiledModel(nn.Module):
         super().__init__()
         self.graph, self.signature, self.provenance = graph, signature, provenance
         self.backend: Any = None  # the one that compiled it; a loaded model finds it by the name in `provenance`
+        self._agreed = False
         # Not a submodule: optimizers and train() must not reach the float model.
         self.reference: Graph
         self.__dict__["reference"] = reference.eval().requires_grad_(False)
@@ -60,8 +68,33 @@ class CompiledModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.provenance.trained |= self.training and torch.is_grad_enabled()
-        outputs = self.graph(*self.signature.flatten(args, kwargs))
-        return self.signature.result.fill(each.contiguous() for each in outputs)
+        shared = self.training and torch.is_grad_enabled() and ranks.count() > 1
+        if shared and not self._agreed:
+            self._adopt_settings_of_rank_0()  # DistributedDataParallel has done the same for the tensors
+        # The kernels are opaque to torch.compile, so it leaves the graph as it is and compiles what lies around it.
+        run: Any = torch.compiler.disable(self.graph.forward) if torch.compiler.is_compiling() else self.graph
+        outputs = [each.contiguous() for each in run(*self.signature.flatten(args, kwargs))]
+        if shared and (first := next((index for index, each in enumerate(outputs) if each.requires_grad), None)) is not None:
+            # DistributedDataParallel wants a gradient for every parameter, and QAT gives the steps and gains none.
+            owners = *self.graph.every(Quantizer), *self.graph.every(Gains)
+            outputs[first] = outputs[first] + 0 * sum(each.sum() for op in owners for each in op.parameters())
+        return self.signature.result.fill(iter(outputs))
+
+    def agree_across_ranks(self) -> None:
+        """Take rank 0's weights, steps, gains and widths. Every rank must call this."""
+        if ranks.count() > 1:
+            ranks.follow_leader(list(self.graph.state_dict().values()))
+            self._adopt_settings_of_rank_0()
+
+    def _adopt_settings_of_rank_0(self) -> None:
+        modes, self._agreed = {module: module.training for module in self.modules()}, True
+        self.set_extra_state(ranks.gathered(self.get_extra_state())[0])
+        for module, mode in modes.items():
+            module.training = mode
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.reference._apply(fn)  # so that `to` moves the float model too
+        return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> Tensor:
         """JSON in a tensor, so that the state dict suits safetensors too."""
@@ -96,12 +129,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def programmed(model: CompiledModel, seed: int = 0) -> Iterator[CompiledModel]:
-    """Run on one chip: its programming errors are drawn once from `seed`, and every conversion has read noise."""
+def programmed(model: CompiledModel, seed: int = 0, age: str | float | None = None) -> Iterator[CompiledModel]:
+    """Run on one chip: its programming errors are drawn once from `seed`, and every conversion has read noise.
+
+    `age` is the time since programming, such as "1h"; without it, the target's own applies.
+    """
+    elapsed = age_in_seconds(age)
     layers = [layer for _, layer in model.graph.calls(ArrayLayer)]
     before = [layer.chip for layer in layers]
     for index, layer in enumerate(layers):
-        layer.chip = Chip((seed % 2**64, index))
+        layer.chip = Chip((seed % 2**64, index), age=elapsed)
     try:
         yield model
     finally:

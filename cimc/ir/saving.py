@@ -57,13 +57,13 @@ def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
     }
     held = {key: tensor_record(getattr(graph.tensors, key), f"tensors.{key}") for key in graph.tensors.state_dict()}
     nodes = [node_record(node) for node in graph.fx.nodes]
-    return {"stage": graph.stage.name.lower(), "ops": ops, "tensors": held, "nodes": nodes}, tensors
+    return {"stage": graph.stage.name.lower(), "packed": graph.packed, "ops": ops, "tensors": held, "nodes": nodes}, tensors
 
 
 def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Target) -> Graph:
     """The inverse of `dump_graph`. A damaged record raises LookupError, TypeError or ValueError."""
     graph = Graph(target)
-    graph.stage = Stage[record["stage"].upper()]
+    graph.stage, graph.packed = Stage[record["stage"].upper()], bool(record["packed"])
 
     @cache
     def tensor(key: str, trainable: bool | None) -> Tensor:

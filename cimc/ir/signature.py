@@ -103,6 +103,7 @@ class Signature(BaseModel):
     arguments: dict[str, Tree]  # as captured; defaults that were left out stand here as constants
     result: Tree
     inputs: tuple[InputSpec, ...]
+    macs: int  # multiplications for one sample, at the captured size
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
         """A call's tensors, in the graph's order."""

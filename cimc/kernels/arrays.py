@@ -11,6 +11,17 @@ from cimc.target import AnalogTarget
 
 
 @dataclass(frozen=True, eq=False)
+class Periphery:
+    """What lies between one programmed tile's cells and its accumulators."""
+
+    gains: np.ndarray  # float32, of each column's ADC
+    offsets: np.ndarray  # float32, in codes
+    compensation: np.float32  # the digital factor that makes up for drift
+    load: np.float32  # IR drop: what one unit of the sum of `|pulse · cell|` loads a column with
+    shaded: np.ndarray  # the cells, each times the share of the drop that its row feels
+
+
+@dataclass(frozen=True, eq=False)
 class Arrays:
     """One layer's tiles as programmed, and the width of the inputs that they will get."""
 
@@ -20,11 +31,12 @@ class Arrays:
     tiles: list[Tile]
     cells: list[np.ndarray]  # for each tile, int16 [column, row]
     steps: int = 1  # how many integer steps of `cells` make one cell unit
+    peripheries: list[Periphery] = field(default_factory=list)  # one a tile, or none where all are faultless
     packed: dict[Any, Any] = field(default_factory=dict, init=False)  # a kernel's own layout of the cells
 
     @property
-    def pulses(self) -> int:
-        return self.target.pulses(self.input_bits, self.signed)
+    def places(self) -> list[int]:
+        return self.target.conversion_places(self.input_bits, self.signed)
 
     @property
     def parts(self) -> int:
@@ -34,22 +46,11 @@ class Arrays:
     def columns(self) -> int:
         return max(tile.column_slice.stop for tile in self.tiles)
 
-    def with_errors(self, share: float, group_rows: int, rng: np.random.Generator) -> Self:
-        """These tiles with programming errors of `share` of full scale. A group of the layer has `group_rows` rows."""
-        if not share:
-            return self
-        sigma = share * self.target.cell.largest
-        scale = fixed_point(sigma, max(tile.copies for tile in self.tiles), self.target)
-        programmed = []
-        for tile, cells in zip(self.tiles, self.cells, strict=True):
-            groups = tile.block.rows // group_rows
-            if groups > 1 and not self.target.array.noisy_idle_cells:
-                programmed.append(
-                    spread(with_errors(diagonal(cells, groups), sigma, tile.copies, scale, rng), tile.block)
-                )
-            else:
-                programmed.append(with_errors(cells, sigma, tile.copies, scale, rng))
-        return replace(self, cells=programmed, steps=scale[0])
+    def periphery(self, index: int) -> Periphery:
+        if self.peripheries:
+            return self.peripheries[index]
+        gains = np.full(self.tiles[index].block.columns, self.tiles[index].adc_level / self.target.adc.divisor, np.float32)
+        return Periphery(gains, np.zeros_like(gains), np.float32(1), np.float32(0), self.cells[index])
 
 
 @dataclass(frozen=True)

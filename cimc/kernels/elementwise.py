@@ -1,33 +1,49 @@
-"""A quantizer's sweeps in C, on flat float32 arrays. Callers check `available` first."""
+"""A quantizer's sweeps in C, on flat float32 arrays. Callers check `available` first.
+
+`steps` is a scalar, or has an entry for each of the equal rows that the array holds.
+"""
 
 from ctypes import c_float, c_int64, c_void_p
+from typing import Any
 
 import numpy as np
 
 from cimc.kernels import library
 
-_SPAN = 8192  # as in csrc/elementwise.h
-_SWEEP = (c_void_p, c_void_p, c_int64, c_float, c_float, c_float, c_int64)
+_SPAN = 8192  # elements a task, where there is one step
+_SWEEP = (c_void_p, c_int64, c_int64, c_float, c_float, c_int64)
 
 
 def available() -> bool:
     return library.current_path() != "portable"
 
 
-def quantize(x: np.ndarray, out: np.ndarray, step: float, low: int, high: int, threads: int) -> None:
-    library.function("quantize", *_SWEEP)(x.ctypes.data, out.ctypes.data, x.size, step, low, high, threads)
+def quantize(x: np.ndarray, out: np.ndarray, steps: np.ndarray, low: int, high: int, threads: int) -> None:
+    steps, span = _spans(x, steps)
+    _call("quantize", (c_void_p, c_void_p), x, out, steps, x.size, span, low, high, threads)
 
 
-def encode(x: np.ndarray, out: np.ndarray, step: float, low: int, high: int, threads: int) -> bool:
-    """Write the codes of `x` as bytes, and return whether it held a NaN."""
-    return bool(library.function("encode", *_SWEEP)(x.ctypes.data, out.ctypes.data, x.size, step, low, high, threads))
+def encode(x: np.ndarray, out: np.ndarray, steps: np.ndarray, low: int, high: int, threads: int) -> bool:
+    """Write the codes of `x` as integers of one or two bytes, and return whether it held a NaN."""
+    steps, span = _spans(x, steps)
+    nans = np.zeros(len(steps), np.int32)
+    _call("encode", (c_void_p, c_void_p, c_int64, c_void_p), x, out, out.itemsize, nans, steps, x.size, span, low, high, threads)
+    return bool(nans.any())
 
 
 def quantize_backward(
-    x: np.ndarray, grad: np.ndarray, out: np.ndarray, step: float, low: int, high: int, slope: float, threads: int
-) -> float:
-    """Write the input's gradient, times `1 + slope * residual`, and return the step's."""
-    sums = np.empty(-(-x.size // _SPAN), np.float32)
-    call = library.function("quantize_backward", *[c_void_p] * 4, c_int64, *[c_float] * 4, c_int64)
-    call(*(array.ctypes.data for array in (x, grad, out, sums)), x.size, step, low, high, slope, threads)
-    return float(sums.sum(dtype=np.float64))
+    x: np.ndarray, grad: np.ndarray, out: np.ndarray, steps: np.ndarray, low: int, high: int, slope: float, threads: int
+) -> np.ndarray:
+    """Write the input's gradient, times `1 + slope * residual`, and return that of the steps."""
+    by_span, span = _spans(x, steps)
+    sums = np.zeros(len(by_span), np.float32)
+    _call("quantize_backward", (*[c_void_p] * 4, c_float), x, grad, out, sums, slope, by_span, x.size, span, low, high, threads)
+    return sums.reshape(steps.shape) if steps.ndim else np.array(sums.sum(dtype=np.float64), np.float32)
+
+
+def _spans(x: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, int]:
+    return (steps.ravel(), x.size // steps.size) if steps.ndim else (np.full(-(-x.size // _SPAN), steps), _SPAN)
+
+
+def _call(name: str, own: tuple[Any, ...], *arguments: Any) -> None:
+    library.function(name, *own, *_SWEEP)(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))

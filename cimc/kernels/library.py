@@ -10,8 +10,6 @@ from typing import Any
 
 from cimc.errors import CimcError
 
-PATHS = ("portable", "avx2", "avx512")  # in the order of csrc/fused.c
-
 _forced: list[str] = []
 
 
@@ -24,8 +22,10 @@ def _library() -> ctypes.CDLL | None:
 @cache
 def available_paths() -> tuple[str, ...]:
     """The paths that this installation and processor can run, the fastest last. All give the same bits."""
-    library = _library()
-    return PATHS[: library.cimc_best_path() + 1] if library else PATHS[:1]
+    if not (library := _library()):
+        return ("portable",)
+    library.cimc_paths.restype = ctypes.c_char_p
+    return "portable", *library.cimc_paths().decode().split()
 
 
 def current_path() -> str:

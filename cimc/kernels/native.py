@@ -10,29 +10,34 @@ from cimc.kernels import library
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches, runs_of
+from cimc.kernels.pulses import pulse_table
 
 _WEIGHTED, _RESCALED, _PROBED = range(3)
 _LANES = 16
 
-_POINTERS = "codes bases ids tiles factors offset shift out"
-_INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses dac_bits max_pulse limited_pulse
-    zero_point adc_low adc_high out_low out_high seed threads"""
+_POINTERS = "codes bases ids tiles tables places factors offset shift out"
+_INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses digit_bits zero_point plain
+    adc_low adc_high out_low out_high seed threads"""
+# As `Tile` in csrc/fused.c. A pointer takes 64 bits there, on the processors that have a path in C.
+_TILE = np.dtype(
+    [(name, np.int64) for name in "cells shaded magnitudes start runs gains offsets".split()]  # noqa: SIM905
+    + [(name, np.int64) for name in "run_count rows depth column columns part cell_shift table copies".split()]  # noqa: SIM905
+    + [(name, np.float64) for name in ("load", "compensation", "zero_gain")]
+)
 
 
 class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int64) for name in _INTEGERS.split()),
-        *((name, ctypes.c_double) for name in ("divisor", "cell_unit", "read_step")),
+        *((name, ctypes.c_double) for name in ("cell_unit", "read_step")),
     )
 
 
 @dataclass(frozen=True)
 class _Packed:
-    table: np.ndarray  # one C `Tile` a row
-    buffers: list[np.ndarray]  # what the table points at
-    wide: bool
-    zero_point: int
+    fields: dict[str, Any]  # of the job
+    buffers: list[np.ndarray]  # what its tiles point at
 
 
 def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise, threads: int) -> np.ndarray:
@@ -50,8 +55,8 @@ def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: R
 
 
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, drop_limited: bool, threads: int) -> np.ndarray:
-    out = np.zeros((2, len(patches.bases), arrays.pulses, arrays.parts, arrays.columns), np.float32)
-    _run(arrays, patches, noise, threads, mode=_PROBED, out=out, **({"limited_pulse": 0} if drop_limited else {}))
+    out = np.zeros((2, len(patches.bases), len(arrays.places), arrays.parts, arrays.columns), np.float32)
+    _run(arrays, patches, noise, threads, mode=_PROBED, out=out, **({"tables": _tables(arrays, True)} if drop_limited else {}))
     return out
 
 
@@ -60,74 +65,77 @@ def _with_slack(table: np.ndarray, kind: type) -> np.ndarray:
 
 
 def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fields: Any) -> None:
-    key = patches.offsets.tobytes()
+    key = library.current_path(), patches.offsets.tobytes()
     packed = arrays.packed.get(key)
     if packed is None:
         arrays.packed.clear()
         packed = arrays.packed[key] = _pack(arrays, patches.offsets)
-    target = arrays.target
-    max_pulse = target.dac.peak(max(tile.dac_level for tile in arrays.tiles))
-    fields = {
-        "codes": patches.codes,
-        "bases": patches.bases,
-        "ids": patches.ids,
-        "tiles": packed.table,
-        "positions": len(patches.bases),
-        "tile_count": len(arrays.tiles),
-        "parts": arrays.parts,
-        "columns": arrays.columns,
-        "most_rows": max(tile.block.rows for tile in arrays.tiles),
-        "wide": packed.wide,
-        "is_signed": arrays.signed,
-        "pulses": arrays.pulses,
-        "dac_bits": target.dac.bits,
-        "max_pulse": max_pulse,
-        "limited_pulse": max_pulse,
-        "zero_point": packed.zero_point,
-        "adc_low": target.adc.codes[0],
-        "adc_high": target.adc.codes[1],
-        "seed": noise.seed,
-        "threads": threads,
-        "divisor": target.adc.divisor,
-        "cell_unit": 1 / arrays.steps,
-        "read_step": noise.step,
-    } | fields
-    job = _Job(
-        **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}
-    )
+    inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
+    fields = packed.fields | inputs | {"seed": noise.seed, "read_step": noise.step, "threads": threads} | fields
+    job = _Job(**{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()})
     if library.function("product", ctypes.POINTER(_Job))(job):
         raise MemoryError("the array kernel could not allocate its buffers")
 
 
+def _tables(arrays: Arrays, drop_limited: bool = False) -> np.ndarray:
+    """int16 [DAC level in use, conversion, a code's byte]."""
+    as_codes = np.arange(256, dtype=np.uint8).view(np.int8 if arrays.signed else np.uint8)
+    levels = sorted({tile.dac_level for tile in arrays.tiles})
+    tables = np.stack([pulse_table(arrays.target, arrays.input_bits, arrays.signed, each, drop_limited) for each in levels])
+    return np.take(tables, as_codes, axis=2, mode="wrap").astype(np.int16, order="C")
+
+
 def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
-    peak = arrays.target.dac.peak(max(tile.dac_level for tile in arrays.tiles))
-    # The byte instructions take unsigned pulses, so signed ones ride on a zero point; AVX2's saturate above 128.
-    wide = peak * (1 + arrays.signed) > 128 or any(max(cells.max(), -cells.min()) > 127 for cells in arrays.cells)
-    zero_point = peak if arrays.signed and not wide else 0
-    kind, per_word = (np.int16, 2) if wide else (np.int8, 4)
-    table, buffers, by_rows = [], [], {}
-    for tile, cells in zip(arrays.tiles, arrays.cells, strict=True):
-        block = tile.block
+    target, tables, levels = arrays.target, _tables(arrays), sorted({tile.dac_level for tile in arrays.tiles})
+    drops = any(each.load for each in arrays.peripheries)
+    # x86's byte instructions take unsigned pulses, so signed ones ride on a zero point. Arm's end at 127.
+    wide = drops or int(tables.max()) - int(tables.min()) > 127 or any(max(each.max(), -each.min()) > 127 for each in arrays.cells)
+    zero_point = 0 if wide else -int(tables.min())
+    records, buffers, by_rows = np.zeros(len(arrays.tiles), _TILE), [], {}
+    for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
+        block, periphery = tile.block, arrays.periphery(index)
         if (block.row, block.rows) not in by_rows:
             by_rows[block.row, block.rows] = runs_of(offsets[tile.row_slice])
         order, runs = by_rows[block.row, block.rows]
-        depth = -(-block.rows // per_word)
-        padded = np.zeros((-(-block.columns // _LANES) * _LANES, depth * per_word), kind)
-        padded[: block.columns, : block.rows] = cells[:, order]
-        words = _aligned(padded.view(np.int32).reshape(-1, _LANES, depth).transpose(0, 2, 1))
-        start = padded.sum(1, dtype=np.int32) * np.int32(-zero_point)
-        buffers += [words, start, runs]
-        pointers = (words.ctypes.data, start.ctypes.data, runs.ctypes.data)
-        sizes = (len(runs), block.rows, depth, block.column, block.columns, tile.part)
-        gains = (tile.cell * arrays.target.cell.bits, tile.dac_level, tile.adc_level, tile.copies)
-        table.append((*pointers, *sizes, *gains))
-    return _Packed(np.array(table, np.int64), buffers, wide, zero_point)
+        words, totals = _words(cells[:, order], wide)
+        sides = [_words(each[:, order], wide)[0] for each in (periphery.shaded, np.abs(cells))] if drops else [words] * 2
+        held = [words, *sides, totals * np.int32(-zero_point), runs]
+        held += [_with_slack(each, np.float32) for each in (periphery.gains, periphery.offsets)]
+        buffers += held
+        sizes = len(runs), block.rows, words.shape[1], block.column, block.columns, tile.part
+        digits = tile.cell * target.cell.bits, levels.index(tile.dac_level), tile.copies
+        factors = periphery.load, periphery.compensation, np.float32(tile.zero * tile.gain(target))
+        records[index] = (*(each.ctypes.data for each in held), *sizes, *digits, *factors)
+    # Digits by sign and magnitude, of up to 4 bits, are sliced by a byte shuffle.
+    standard = target.encoding.conversion == "each-pulse" and arrays.places[-1] > 0
+    fields = {
+        "tiles": records,
+        "tables": tables,
+        "places": np.array(arrays.places, np.int32),
+        "tile_count": len(arrays.tiles),
+        "parts": arrays.parts,
+        "columns": arrays.columns,
+        "most_rows": max(tile.block.rows for tile in arrays.tiles),
+        "wide": wide,
+        "is_signed": arrays.signed,
+        "pulses": len(arrays.places),
+        "digit_bits": target.dac.bits if standard and target.dac.bits <= 4 and not wide else 0,
+        "zero_point": zero_point,
+        "plain": arrays.places[-1] > 0 and not arrays.peripheries and not any(tile.zero for tile in arrays.tiles),
+        "adc_low": target.adc.codes[0],
+        "adc_high": target.adc.codes[1],
+        "cell_unit": 1 / arrays.steps,
+    }
+    return _Packed(fields, buffers)
 
 
-def _aligned(words: np.ndarray) -> np.ndarray:
-    """A copy that starts on a cache line, so that no vector load straddles two."""
-    room = np.empty(words.size + _LANES, np.int32)
+def _words(cells: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Cells as [block of 16 columns, depth, 16] words that start on a cache line, and each column's total."""
+    cells, (columns, rows) = np.ascontiguousarray(cells, np.int16), cells.shape
+    shape = -(-columns // _LANES), -(-rows // (2 if wide else 4)), _LANES
+    room = np.zeros(shape[0] * shape[1] * _LANES + _LANES, np.int32)
     first = -room.ctypes.data % 64 // 4
-    copy = room[first : first + words.size].reshape(words.shape)
-    copy[...] = words
-    return copy
+    words, totals = room[first : first + len(room) - _LANES].reshape(shape), np.zeros(shape[0] * _LANES, np.int32)
+    call = library.function("pack", *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
+    call(cells.ctypes.data, words.ctypes.data, totals.ctypes.data, columns, rows, wide)
+    return words, totals

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from ctypes import c_float, c_int64, c_uint32, c_void_p
+from cimc.kernels import library
 from cimc.target import AnalogTarget
 
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -37,8 +39,11 @@ class ReadNoise:
         keys = _mix(ids.astype(np.uint32) + np.uint32(self.seed % 2**32))
         keys = _mix(keys + np.uint32(((self.seed >> 32) + tile * int(_GOLDEN)) % 2**32))
         hashes = _mix(keys[:, None] + np.arange(pulses * columns, dtype=np.uint32) * _GOLDEN)
-        total = sum((hashes >> shift & 255).astype(np.int32) for shift in (0, 8, 16, 24)) - np.int32(510)
-        return (total.astype(np.float32) * np.float32(self.step)).reshape(-1, pulses, columns)
+        return (_byte_sums(hashes) * np.float32(self.step)).reshape(-1, pulses, columns)
+
+
+def _byte_sums(hashes: np.ndarray) -> np.ndarray:
+    return (sum((hashes >> shift & 255).astype(np.int32) for shift in (0, 8, 16, 24)) - np.int32(510)).astype(np.float32)
 
 
 def _mix(hashes: np.ndarray) -> np.ndarray:
@@ -52,21 +57,34 @@ def fixed_point(sigma: float, copies: int, target: AnalogTarget) -> tuple[int, i
 
     `sigma` is one cell's error in cell units. Bytes, which multiply twice as fast, serve where they keep it true.
     """
-    reach = target.cell.largest + 2.5 * sigma
+    reach = target.cell.largest * (1 + 0.4 * target.device.changes_cells) + 2.5 * sigma
     steps = 2 ** math.floor(math.log2(127 / reach))
-    if steps >= 1 and steps * sigma / math.sqrt(copies) >= _LEAST_STEPS:
+    if steps >= 1 and steps * sigma / math.sqrt(copies) >= _LEAST_STEPS and not target.device.ir_drop:
         return steps, 127
     greatest = min(2**15 - 1, (2**31 - 1) // (target.largest_partial_sum() // target.cell.largest))
     return max(1, 2 ** math.floor(math.log2(greatest / reach))), greatest
 
 
+def spread_before_rounding(spread: Any) -> Any:
+    """The sigma to draw with, in steps, so that it is `spread` after rounding. For a number or a tensor."""
+    return (spread**2 - (spread >= _LEAST_STEPS) / 12) ** 0.5
+
+
 def with_errors(
     cells: np.ndarray, sigma: float, copies: int, scale: tuple[int, int], rng: np.random.Generator
 ) -> np.ndarray:
-    """Cells as programmed, in the fixed point `scale`. Of row copies, each with its own error, this is the mean."""
+    """Cells as programmed, in the fixed point `scale`. Of row copies, each with its own error, this is the mean.
+
+    An error is the centred sum of eight bytes of hashes, so it is near normal and ends at 4.9 sigma.
+    """
     steps, greatest = scale
-    spread = steps * sigma / math.sqrt(copies)
-    if spread >= _LEAST_STEPS:
-        spread = math.sqrt(spread**2 - 1 / 12)
-    errors = np.rint(rng.standard_normal(cells.shape, dtype=np.float32) * np.float32(spread))
-    return np.clip(errors + cells * np.float32(steps), -greatest, greatest).astype(np.int16)
+    spread = spread_before_rounding(steps * sigma / math.sqrt(copies))
+    (key, other_key), unit = rng.integers(2**32, size=2, dtype=np.uint32), np.float32(spread / _BYTE_SUM_SIGMA / math.sqrt(2))
+    if cells.dtype == np.int16 and library.current_path() != "portable":
+        cells, out = np.ascontiguousarray(cells), np.empty(cells.shape, np.int16)
+        call = library.function("program", c_void_p, c_void_p, c_int64, c_uint32, c_uint32, c_float, c_float, c_float)
+        call(cells.ctypes.data, out.ctypes.data, cells.size, key, other_key, steps, unit, greatest)
+        return out
+    hashes = _mix(np.arange(cells.size, dtype=np.uint32) * _GOLDEN + key).reshape(cells.shape)
+    errors = (_byte_sums(hashes) + _byte_sums(_mix(hashes + other_key))) * unit
+    return np.clip(np.rint(cells * np.float32(steps) + errors), -greatest, greatest).astype(np.int16)

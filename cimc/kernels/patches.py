@@ -73,12 +73,12 @@ def patches_of(codes: np.ndarray, window: Window) -> Patches:
     flat = np.zeros(math.prod(shape) + SLACK, codes.dtype)
     inside = [slice(pad, pad + size) for size, pad in zip(space, window.padding, strict=True)]
     flat[:-SLACK].reshape(shape)[(*[slice(None)] * len(leading), *inside)] = codes
-    bases, offsets, positions = _addresses(math.prod(leading), padded, codes.shape[-1], window)
+    bases, offsets, positions = addresses(math.prod(leading), padded, codes.shape[-1], window)
     return Patches(flat, bases, offsets, (*leading, *positions))
 
 
 @lru_cache(maxsize=64)
-def _addresses(
+def addresses(
     batch: int, space: tuple[int, ...], channels: int, window: Window
 ) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
     pitch = channels * math.prod(space)

@@ -7,6 +7,7 @@ import numpy as np
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches
+from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import Tile
 
 _ELEMENTS = 2**20  # of pulses or sums at a time
@@ -31,43 +32,55 @@ def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: R
 
 
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, drop_limited: bool) -> np.ndarray:
-    out = np.zeros((2, len(patches.bases), arrays.pulses, arrays.parts, arrays.columns), np.float32)
+    out = np.zeros((2, len(patches.bases), len(arrays.places), arrays.parts, arrays.columns), np.float32)
     for positions in _spans(arrays, patches):
-        for tile, sums, errors in _partial_sums(arrays, patches, positions, noise, drop_limited):
-            out[0, positions, :, tile.part, tile.column_slice] = sums
-            out[1, positions, :, tile.part, tile.column_slice] = errors
+        for index, tile in enumerate(arrays.tiles):
+            codes = patches.matrix(positions, tile.row_slice)
+            out[0, positions, :, tile.part, tile.column_slice] = _partial_sums(arrays, index, codes, drop_limited)
+            out[1, positions, :, tile.part, tile.column_slice] = _errors(arrays, index, patches, positions, noise)
     return out
 
 
 def _spans(arrays: Arrays, patches: Patches) -> list[slice]:
-    widest = max(max(tile.block.rows for tile in arrays.tiles) * arrays.pulses, arrays.columns * arrays.parts)
+    widest = max(max(tile.block.rows for tile in arrays.tiles) * len(arrays.places), arrays.columns * arrays.parts)
     count, step = len(patches.bases), max(1, _ELEMENTS // widest)
     return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
-def _partial_sums(
-    arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise, drop_limited: bool = False
-) -> Iterator[tuple[Tile, np.ndarray, np.ndarray | np.float32]]:
-    dac = arrays.target.dac
+def _partial_sums(arrays: Arrays, index: int, codes: np.ndarray, drop_limited: bool = False) -> np.ndarray:
+    """float32 [position, conversion, column]."""
+    tile, cells = arrays.tiles[index], arrays.cells[index]
+    table = pulse_table(arrays.target, arrays.input_bits, arrays.signed, tile.dac_level, drop_limited)
+    # BLAS multiplies floats only, and these hold every sum exactly.
+    exact = np.float32 if tile.block.rows * int(np.abs(table).max()) * int(np.abs(cells).max()) < 2**24 else np.float64
+    pulses = np.take(table.astype(exact), codes, axis=1, mode="wrap")
+
+    def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return (left @ right.T.astype(exact)).astype(np.int32)
+
+    sums = product(pulses, cells)
+    if arrays.peripheries and (periphery := arrays.peripheries[index]).load:
+        load = np.minimum(product(np.abs(pulses), np.abs(cells)).astype(np.float32) * periphery.load, np.float32(1))
+        drop = load * (np.float32(0.5) + load * (load * np.float32(0.05) - np.float32(0.2)))
+        sums -= np.rint(drop * product(pulses, periphery.shaded).astype(np.float32)).astype(np.int32)
+    return (sums * tile.copies).astype(np.float32).swapaxes(0, 1) / arrays.steps
+
+
+def _errors(arrays: Arrays, index: int, patches: Patches, positions: slice, noise: ReadNoise) -> np.ndarray | np.float32:
     ids = np.arange(positions.start, positions.stop) if patches.ids is None else patches.ids[positions]
-    shifts = np.arange(arrays.pulses, dtype=np.int32)[:, None] * dac.bits
-    for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
-        codes = patches.matrix(positions, tile.row_slice).astype(np.int32)[:, None]
-        pulses, peak = (np.abs(codes) >> shifts & 2**dac.bits - 1) * tile.dac_level, dac.peak(tile.dac_level)
-        pulses = np.where(pulses > peak, 0 if drop_limited else peak, pulses) * np.sign(codes)
-        # BLAS multiplies floats only, and these hold every sum exactly.
-        exact = np.float32 if tile.block.rows * peak * int(np.abs(cells).max()) < 2**24 else np.float64
-        sums = (pulses.reshape(-1, tile.block.rows).astype(exact) @ cells.T.astype(exact)).astype(np.int32)
-        sums = (sums * tile.copies).astype(np.float32).reshape(len(ids), arrays.pulses, -1) / arrays.steps
-        yield tile, sums, noise.draw(ids, index, arrays.pulses, tile.block.columns) if noise.sigma else np.float32(0)
+    return noise.draw(ids, index, len(arrays.places), arrays.tiles[index].block.columns) if noise.sigma else np.float32(0)
 
 
-def _accumulators(
-    arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise
-) -> Iterator[tuple[Tile, np.ndarray]]:
-    target = arrays.target
-    shifts = np.arange(arrays.pulses, dtype=np.int32)[:, None] * target.dac.bits
-    for tile, sums, errors in _partial_sums(arrays, patches, positions, noise):
-        analog = (sums + errors) * np.float32(tile.adc_level / target.adc.divisor)
-        codes = np.clip(np.rint(analog), *target.adc.codes).astype(np.int32)
-        yield tile, (codes << shifts).sum(1, dtype=np.int32) << tile.cell * target.cell.bits
+def _accumulators(arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise) -> Iterator[tuple[Tile, np.ndarray]]:
+    target, places = arrays.target, np.array(arrays.places, np.int32)[:, None]
+    for index, tile in enumerate(arrays.tiles):
+        inputs, periphery = patches.matrix(positions, tile.row_slice), arrays.periphery(index)
+        sums = _partial_sums(arrays, index, inputs) + _errors(arrays, index, patches, positions, noise)
+        codes = np.clip(np.rint(sums * periphery.gains + periphery.offsets), *target.adc.codes).astype(np.int32)
+        acc = (codes * places).sum(1, dtype=np.int32)
+        if periphery.compensation != 1:
+            acc = np.rint(acc.astype(np.float32) * periphery.compensation).astype(np.int32)
+        if tile.zero:
+            driven = inputs.sum(1, dtype=np.int32, keepdims=True).astype(np.float32)
+            acc -= np.rint(driven * np.float32(tile.zero * tile.gain(target))).astype(np.int32)
+        yield tile, acc << tile.cell * target.cell.bits

@@ -31,7 +31,7 @@ def accumulated(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int
 
 
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, drop_limited: bool = False) -> np.ndarray:
-    """The partial sums before the ADC, and their read noise: float32 [2, position, pulse, part, column].
+    """The partial sums before the ADC, and their read noise: float32 [2, position, conversion, part, column].
 
     This is for a sample of the positions. With `drop_limited`, pulses that the limit cuts count as 0.
     """

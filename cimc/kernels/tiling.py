@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collections.abc import Callable, Sequence
 from cimc.target import AnalogTarget
 
 
@@ -32,6 +33,11 @@ class Tile:
     dac_level: int
     adc_level: int
     copies: int = 1
+    zero: int = 0  # with offset-coded cells, the value that stands for a weight of 0
+
+    def gain(self, target: AnalogTarget) -> float:
+        """From one copy's sum of digits times cells to the ADC's codes."""
+        return self.dac_level * self.copies * self.adc_level / target.adc.divisor
 
     @property
     def column_slice(self) -> slice:
@@ -49,10 +55,12 @@ def split_evenly(total: int, limit: int) -> list[tuple[int, int]]:
     return [(start, end - start) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget) -> list[Block]:
+def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget, most_rows: int | None = None) -> list[Block]:
     """The blocks of a layer whose `groups` groups each have `rows` rows and `columns` columns."""
-    array = target.array
-    packed = min(array.rows // rows, array.columns // columns, array.max_groups or groups)
+    array, most_rows = target.array, min(most_rows or target.array.rows, target.array.rows)
+    # The offset of offset-coded cells is taken off for a whole tile, so their groups cannot share one.
+    most_groups = 1 if target.encoding.cells == "offset" else array.max_groups or groups
+    packed = min(most_rows // rows, array.columns // columns, most_groups)
     if packed:
         return [
             Block(first * rows, count * rows, first * columns, count * columns, 0)
@@ -61,7 +69,7 @@ def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget) -> lis
     return [
         Block(group * rows + row, height, group * columns + column, width, row_tile)
         for group in range(groups)
-        for row_tile, (row, height) in enumerate(split_evenly(rows, array.rows))
+        for row_tile, (row, height) in enumerate(split_evenly(rows, most_rows))
         for column, width in split_evenly(columns, array.columns)
     ]
 
@@ -72,11 +80,25 @@ def most_copies(block: Block, target: AnalogTarget) -> int:
     return min(fitting, target.array.max_copies or fitting)
 
 
+def tiles_of(blocks: list[Block], weight_bits: int, target: AnalogTarget, gains: Callable[[int, int], Sequence[int]]) -> list[Tile]:
+    """A layer's tiles, block by block. `gains` gives the DAC level, ADC level and copies for a cell and a block."""
+    zeros = split_cells(np.zeros((), np.int16), weight_bits, target).tolist()
+    return [
+        Tile(block, cell, block.row_tile * len(zeros) + cell, *gains(cell, index), zero=zero)  # type: ignore[misc]
+        for index, block in enumerate(blocks)
+        for cell, zero in enumerate(zeros)
+    ]
+
+
 def split_cells(codes: np.ndarray, weight_bits: int, target: AnalogTarget) -> np.ndarray:
-    """Weight codes as [cell, ...], by sign and magnitude."""
-    codes = codes.astype(np.int16)
+    """Weight codes as [cell, ...]: by sign and magnitude, or as the digits of `code + 2^(bits-1)`."""
+    codes, shifts = codes.astype(np.int16, copy=False), range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits)
+    if target.encoding.cells == "offset":
+        lifted = codes.astype(np.int32) + 2 ** (weight_bits - 1)
+        return np.stack([lifted >> shift & target.cell.largest for shift in shifts]).astype(np.int16)
+    if len(shifts) == 1:
+        return codes[None]
     magnitude, sign = np.abs(codes), np.sign(codes)
-    shifts = range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits)
     return np.stack([sign * (magnitude >> shift & target.cell.largest) for shift in shifts])
 
 
@@ -98,6 +120,8 @@ def spread(weights: np.ndarray, block: Block) -> np.ndarray:
 
 def diagonal(cells: np.ndarray, groups: int) -> np.ndarray:
     """The inverse of `spread`."""
+    if groups == 1:
+        return cells
     columns, rows = cells.shape
     grid = cells.reshape(groups, columns // groups, groups, rows // groups)
     return grid[np.arange(groups), :, np.arange(groups)].reshape(columns, -1)

@@ -1,12 +1,18 @@
 """A layer on arrays: the chip's arithmetic forward, and proxy gradients backward."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import math
+from collections.abc import Callable
+from cimc.ops import accelerator
+from cimc.ops.proxy import Residuals
+from cimc.kernels.programming import programmed
+from cimc.target import MOST_BITS
 from cimc.errors import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays, IntegerRescale
@@ -24,12 +30,19 @@ from cimc.target import AnalogTarget
 _LISTED_TILES = 12  # in IR text
 
 
+class Place(NamedTuple):
+    array: int
+    row: int
+    column: int
+
+
 @dataclass
 class Chip:
     """One layer's share of a programmed chip: the seed of its cells' errors, and its stream of read noise."""
 
     seed: tuple[int, ...]
     share: float = 1.0  # of the target's noise
+    age: float | None = None  # in seconds; None is the target's
     reads: np.random.Generator = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,7 +60,7 @@ class ArrayLayer(Layer):
     weight_quantizer: Quantizer = field()
     gains: Gains | None = None
     rescale: Rescale | None = None
-    first_array: int | None = None  # its tiles take consecutive arrays
+    places: tuple[Place, ...] = ()  # of its tiles
     bit_aligned: bool = False
 
     def __post_init__(self) -> None:
@@ -58,19 +71,16 @@ class ArrayLayer(Layer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_kept": None}  # packed cells hold addresses
 
-    def blocks(self) -> list[Block]:
-        groups = self.window.groups
-        return blocks_of(self.rows, self.columns // groups, groups, self.target)
-
     def tiles(self) -> list[Tile]:
-        return self.gains.tiles(self.blocks(), self.target.cells(self.weight_quantizer.bits)) if self.gains else []
+        return self.gains.tiles(self.blocks(self.target), self.weight_quantizer.bits) if self.gains else []
 
     def set_bits(self, input_bits: int | None = None, weight_bits: int | None = None) -> None:
         if self.gains and self.bit_aligned and weight_bits:
             self.gains.follow_weight_bits(self.weight_quantizer.bits, weight_bits)
         if self.gains and self.bit_aligned and input_bits:
             # Pulses shrink only once the whole input is narrower than one of them.
-            old, new = (min(bits - self.source.signed, self.target.dac.bits) for bits in (self.source.bits, input_bits))
+            widest = MOST_BITS if self.target.encoding.conversion == "once" else self.target.dac.bits
+            old, new = (min(bits - self.source.signed, widest) for bits in (self.source.bits, input_bits))
             for cell in range(len(self.gains.copies)):
                 self.gains.scale(cell, old - new)
         super().set_bits(input_bits, weight_bits)
@@ -79,9 +89,13 @@ class ArrayLayer(Layer):
         x = x.float()
         if self.training or not (self.rescale and self.bit_aligned):
             return self.in_float(x)
-        patches, (arrays, noise) = self.patches(x), self._programmed(None)
-        integers = product.rescaled(arrays, patches, self.integers(), noise, _threads())
-        exact = self._as_output(integers, patches, x.device) * self.rescale.step()
+        arrays, noise = self._programmed(self.weight_codes(), None)
+        if on_gpu := self._on_gpu(x):
+            integers = on_gpu.adopt(arrays, noise).rescaled(self.integers())
+        else:
+            patches = self.patches(x)
+            integers = self._as_output(product.rescaled(arrays, patches, self.integers(), noise, _threads()), patches, x.device)
+        exact = integers * self.rescale.step()
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def in_float(self, x: Tensor) -> Tensor:
@@ -98,36 +112,50 @@ class ArrayLayer(Layer):
             if self.training and sigma:
                 filters = filters + torch.randn_like(filters) * (sigma * step)
             return self.product(x, filters, self.bias).float()
-        # Seeded from torch, so that torch.manual_seed governs the noise.
-        rng = np.random.default_rng(int(torch.randint(2**62, ())) if self.training else 0)
         if self.training:
             self.gains.keep_in_range()
-        arrays, noise = self._programmed(rng if self.training else None)
-        patches, units = self.patches(x), self.units(arrays.tiles).astype(np.float32)
-        residuals = None
-        if torch.is_grad_enabled():
-            if self.gains.log_dac.requires_grad or self.gains.log_adc.requires_grad:
-                residuals = GainResiduals(arrays, patches, noise, units, rng)
-            filters = filters + (self._realised_weights(arrays).to(x.device) - (filters / step).detach().round()) * step
-        value = ChipProduct.apply(
-            x,
-            filters,
-            self.gains.log_dac,
-            self.gains.log_adc,
-            lambda: self._as_output(product.weighted(arrays, patches, units, noise, _threads()), patches, x.device),
-            self.product_gradients,
-            residuals,
-            self.channel_axis,
-        )
+        compute, errors, residuals = self._on_chip(x, filters)
+        if errors is not None:  # a cell's error scales with the step, so the step's gradient feels it
+            filters = torch.addcmul(filters, errors, step)
+        trained = self.gains.log_dac.requires_grad or self.gains.log_adc.requires_grad
+        latents, sampled = (self.gains.log_dac, self.gains.log_adc), residuals() if trained and torch.is_grad_enabled() else None
+        value = ChipProduct.apply(x, filters, *latents, compute, self.product_gradients, sampled, self.channel_axis)
         return value if self.bias is None else value + self.per_channel(self.bias)
+
+    def _on_chip(self, x: Tensor, filters: Tensor) -> tuple[Callable[[], Tensor], Tensor | None, Callable[[], Residuals]]:
+        """What computes the product; the cells' errors, where gradients need them; and what samples the residuals."""
+        on_gpu = self._on_gpu(x)
+        if on_gpu and self.training and not self.chip:
+            return on_gpu.weighted, on_gpu.program(filters, self.noise_share), lambda: on_gpu
+        # Seeded from torch, so that torch.manual_seed governs the noise.
+        rng, codes = np.random.default_rng(int(torch.randint(2**62, ())) if self.training else 0), self.weight_codes()
+        arrays, noise = self._programmed(codes, rng if self.training else None)
+        errors = self._cell_errors(arrays, codes).to(x.device) if torch.is_grad_enabled() else None
+        if on_gpu:
+            return on_gpu.adopt(arrays, noise).weighted, errors, lambda: on_gpu
+        patches, units = self.patches(x), self.units(arrays.tiles).astype(np.float32)
+        return (
+            lambda: self._as_output(product.weighted(arrays, patches, units, noise, _threads()), patches, x.device),
+            errors,
+            lambda: GainResiduals(arrays, patches, noise, units, rng),
+        )
+
+    def _on_gpu(self, x: Tensor) -> accelerator.Product | None:
+        if not (self.gains and accelerator.takes(self.target, self.source.bits, x.device)):
+            return None
+        self._check(x)
+        return accelerator.Product(x, self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows)
+
+    def _check(self, x: Tensor) -> None:
+        """The kernels trust these sizes."""
+        channels = self.rows // math.prod(self.window.kernel) * self.window.groups
+        if x.shape[self.channel_axis] != channels or min(self.output_shape(x.shape)[self.channel_axis :]) < 1:
+            raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
 
     def patches(self, x: Tensor) -> Patches:
         source = self.source
         channels_last = x.detach().movedim(self.channel_axis, -1).contiguous()
-        # The C kernel trusts these sizes.
-        channels = self.rows // int(np.prod(self.window.kernel)) * self.window.groups
-        if channels_last.shape[-1] != channels or min(self.output_shape(x.shape)[self.channel_axis :]) < 1:
-            raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
+        self._check(x)
         codes = encoded(channels_last, source.step().detach(), *source.codes, code_type(source.bits, source.signed))
         if codes is None:
             raise CimcError(f"the input of {self.name} holds NaN", "check the data, and the layers before it")
@@ -137,10 +165,10 @@ class ArrayLayer(Layer):
     def weight_codes(self) -> np.ndarray:
         """int16 [column, row], with rows by kernel position and then by channel."""
         filters, quantizer = self.filters(), self.weight_quantizer
-        codes = (filters / quantizer.step_for(filters)).round_().clamp_(*quantizer.codes)
-        if codes.sum().isnan():
+        codes = encoded(filters.movedim(1, -1).contiguous(), quantizer.step_for(filters), *quantizer.codes, np.int16)
+        if codes is None:
             raise CimcError(f"the weights of {self.name} hold NaN", "go back to weights from before they diverged")
-        return codes.to(torch.int16).movedim(1, -1).flatten(1).cpu().numpy()
+        return codes.reshape(self.columns, self.rows)
 
     def arrays(self, codes: np.ndarray | None = None) -> Arrays:
         """The tiles as they should be programmed."""
@@ -154,8 +182,7 @@ class ArrayLayer(Layer):
         steps = self.weight_quantizer.step().detach().double().cpu().numpy() * self.source.step().item()
         units = np.zeros((tiles[-1].part + 1, self.columns))
         for tile in tiles:
-            gain = tile.dac_level * tile.copies * tile.adc_level / self.target.adc.divisor
-            units[tile.part, tile.column_slice] = steps[tile.column_slice] / gain
+            units[tile.part, tile.column_slice] = steps[tile.column_slice] / tile.gain(self.target)
         return units
 
     def integers(self) -> IntegerRescale:
@@ -163,28 +190,30 @@ class ArrayLayer(Layer):
             raise CimcError(f"{self.name} has no rescale yet", "run the passes through fold-gains")
         return self.rescale.folded(torch.from_numpy(self.units(self.tiles())).to(self.weight.device), self.bias)
 
-    def _programmed(self, fresh: np.random.Generator | None) -> tuple[Arrays, ReadNoise]:
+    def _programmed(self, codes: np.ndarray, fresh: np.random.Generator | None) -> tuple[Arrays, ReadNoise]:
         """The arrays of the programmed chip if there is one, else with errors from `fresh`, else without noise."""
-        noise, codes = self.target.noise, self.weight_codes()
-        if fresh and not self.chip:
-            arrays = self.arrays(codes).with_errors(noise.programming * self.noise_share, self.rows, fresh)
-            return arrays, ReadNoise.drawn(noise.read * self.noise_share, fresh)
+        read, chip = self.target.noise.read, self.chip
+        if fresh and not chip:
+            return programmed(self.arrays(codes), self.rows, fresh, self.noise_share), ReadNoise.drawn(read * self.noise_share, fresh)
         # Parameters change in ways that torch does not count, so the cache is checked by value.
-        key = self.chip and self.chip.seed, self.tiles(), self.source.type_name(), self.weight_quantizer.bits
+        key = chip and (chip.seed, chip.age), self.tiles(), self.source.type_name(), self.weight_quantizer.bits, self.target
         if not (self._kept and self._kept[0] == key and np.array_equal(self._kept[1], codes)):
             arrays = self.arrays(codes)
-            if self.chip:
-                arrays = arrays.with_errors(noise.programming * self.chip.share, self.rows, np.random.default_rng([*self.chip.seed, 0]))
+            if chip:
+                arrays = programmed(arrays, self.rows, np.random.default_rng([*chip.seed, 0]), chip.share, chip.age)
             self._kept = key, codes, arrays
-        return self._kept[2], ReadNoise.drawn(noise.read * self.chip.share, self.chip.reads) if self.chip else product.QUIET
+        return self._kept[2], ReadNoise.drawn(read * chip.share, chip.reads) if chip else product.QUIET
 
-    def _realised_weights(self, arrays: Arrays) -> Tensor:
-        """The weights that the cells hold, errors included, in steps and shaped as filters."""
-        weights = np.zeros((self.columns, self.rows), np.float32)
-        for tile, cells in zip(arrays.tiles, arrays.cells, strict=True):
-            place = np.float32(2 ** (tile.cell * self.target.cell.bits) / arrays.steps)
-            weights[weights_of(tile.block, self.rows)] += diagonal(cells, -(-tile.block.rows // self.rows)) * place
-        return torch.from_numpy(weights).view(self.columns, *self.window.kernel, -1).movedim(-1, 1)
+    def _cell_errors(self, arrays: Arrays, codes: np.ndarray) -> Tensor:
+        """How far the weights that the cells hold are from their codes, shaped as filters."""
+        errors = torch.from_numpy(codes).float().neg_()
+        for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
+            place, part = 2 ** (tile.cell * self.target.cell.bits), errors[weights_of(tile.block, self.rows)]
+            factor = place * float(arrays.peripheries[index].compensation if arrays.peripheries else 1) / arrays.steps
+            part.add_(torch.from_numpy(diagonal(cells, -(-tile.block.rows // self.rows))), alpha=factor)
+            if tile.zero:
+                part.sub_(place * tile.zero)
+        return errors.view(self.columns, *self.window.kernel, -1).movedim(-1, 1)
 
     def _as_output(self, rows: np.ndarray, patches: Patches, device: torch.device) -> Tensor:
         # Axes move in NumPy: autograd forbids in-place changes to a view that a Function made.
@@ -198,14 +227,15 @@ class ArrayLayer(Layer):
     def details(self) -> list[str]:
         lines, tiles = super().details(), self.tiles()
         if tiles:
-            blocks, cells = self.blocks(), tiles[-1].cell + 1
+            blocks, cells = self.blocks(self.target), tiles[-1].cell + 1
             row_tiles = blocks[-1].row_tile + 1
             lines[0] += f" tiles={row_tiles}x{len(blocks) // row_tiles}" + f"x{cells}" * (cells > 1)
-        for index, tile in enumerate(tiles[:_LISTED_TILES]):
+        for tile, (array, row, column) in zip(tiles[:_LISTED_TILES], self.places, strict=False):
             rows, columns = tile.row_slice, tile.column_slice
             place = f"rows={rows.start}:{rows.stop} columns={columns.start}:{columns.stop} cell={tile.cell}"
             gains = f" dac_level={tile.dac_level} adc_level={tile.adc_level}" * self.bit_aligned
-            lines.append(f"array {(self.first_array or 0) + index}: {place} copies={tile.copies}{gains}")
+            corner = f" at {row},{column}" * bool(row or column)
+            lines.append(f"array {array}{corner}: {place} copies={tile.copies}{gains}")
         if len(tiles) > _LISTED_TILES:
             lines.append(f"... and {len(tiles) - _LISTED_TILES} more tiles")
         if self.rescale:

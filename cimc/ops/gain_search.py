@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cimc.kernels.devices import cell_error
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.patches import Patches
@@ -27,7 +28,7 @@ def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule)
     if layer.gains is None:
         return
     arrays, pins = layer.arrays(), layer.pins
-    size = _CONVERSIONS // (arrays.pulses * max(tile.block.columns for tile in arrays.tiles) * len(inputs))
+    size = _CONVERSIONS // (len(arrays.places) * max(tile.block.columns for tile in arrays.tiles) * len(inputs))
     rng, samples, largest = np.random.default_rng(0), [], 0
     for x in inputs:
         patches = layer.patches(x)
@@ -63,7 +64,7 @@ class _TileSearch:
         tile = arrays.tiles[index]
         self.tile: Tile = replace(tile, block=tile.block._replace(column=0), part=0, copies=1)
         self.cells = arrays.cells[index]
-        self.places = 2.0 ** (torch.arange(arrays.pulses) * self.target.dac.bits)
+        self.places = torch.tensor(arrays.places, dtype=torch.float32)
 
     def sums(self, dac_level: int | None) -> Tensor:
         """[position, pulse, column] for one copy, over the DAC level; with None, as if no pulse were limited."""
@@ -96,7 +97,7 @@ class _TileSearch:
         count, level = np.meshgrid(copies, adc_levels, indexing="ij")
         codes = np.concatenate([each.matrix(slice(None), self.tile.row_slice) for each in self.samples])
         drive = np.square(codes, dtype=np.float64).sum(1).mean()
-        programming = (target.noise.programming * target.cell.largest) ** 2 * drive / count
+        programming = cell_error(target) ** 2 * drive / count
         unlimited = self._adc_error(ideal, ideal)
         choices = []
         for dac_level in dac_levels:
@@ -110,7 +111,7 @@ class _TileSearch:
     def _adc_error(self, sums: Tensor, ideal: Tensor) -> Callable[[np.ndarray], np.ndarray]:
         """The mean squared error of the shift-added codes, as a function of the overall gain."""
         low, high = self.target.adc.codes
-        gains = _GRID * -low / sums.abs().max().clamp(min=1).item()
+        gains = _GRID * max(-low, high) / sums.abs().max().clamp(min=1).item()
         wanted, weights = self.places @ ideal, self.importance / self.importance.mean().clamp(min=1e-30)
         errors = [
             ((self.places @ (sums * gain).round_().clamp_(low, high) / gain - wanted).square_() * weights).mean().item()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
-from cimc.kernels.tiling import Block, Tile
+from cimc.kernels.tiling import Block, Tile, tiles_of
 from cimc.ops.base import Op
 from cimc.target import AnalogTarget
 
@@ -26,16 +26,10 @@ class Gains(Op):
     log_adc: nn.Parameter
     copies: Tensor
 
-    def tiles(self, blocks: list[Block], cells: int) -> list[Tile]:
+    def tiles(self, blocks: list[Block], weight_bits: int) -> list[Tile]:
         """The tiles, block by block, each with the realisable levels nearest to its latent ones."""
-        dac = _nearest(self.log_dac, self.target.dac.levels)
-        adc = _nearest(self.log_adc, self.target.adc.levels)
-        copies = self.copies.tolist()
-        return [
-            Tile(block, cell, block.row_tile * cells + cell, dac[cell][index], adc[cell][index], copies[cell][index])
-            for index, block in enumerate(blocks)
-            for cell in range(cells)
-        ]
+        tables = _nearest(self.log_dac, self.target.dac.levels), _nearest(self.log_adc, self.target.adc.levels), self.copies.tolist()
+        return tiles_of(blocks, weight_bits, self.target, lambda cell, block: [each[cell][block] for each in tables])
 
     def set(self, cell: int, block: int, dac_level: int, adc_level: int, copies: int) -> None:
         self.log_dac.data[cell, block] = math.log(dac_level)
@@ -58,7 +52,7 @@ class Gains(Op):
     def follow_weight_bits(self, old: int, new: int) -> None:
         """Keep the ADC's range filled as the weights' width changes, which moves the bits of the top cell."""
         size = self.target.cell.bits
-        (old_top, old_bits), (new_top, new_bits) = divmod(old - 2, size), divmod(new - 2, size)
+        (old_top, old_bits), (new_top, new_bits) = (divmod(self.target.stored_bits(each) - 1, size) for each in (old, new))
         sources = [old_top if cell == new_top else min(cell, max(old_top - 1, 0)) for cell in range(new_top + 1)]
         for table in (self.log_dac.data, self.log_adc.data, self.copies):
             table[: new_top + 1] = table[sources]

@@ -9,6 +9,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cimc.kernels.tiling import Block, blocks_of
+from cimc.target import AnalogTarget
 from cimc.kernels.patches import Window
 from cimc.ops.base import Op
 from cimc.ops.quantizer import Quantizer
@@ -28,6 +30,7 @@ class Pins(Settings):
     dac_level: Count | None = None
     adc_level: Count | None = None
     copies: Count | None = None
+    tile_rows: Count | None = None  # at most; shorter tiles take more arrays, and leave room for more copies
 
 
 @dataclass(eq=False, repr=False)
@@ -70,9 +73,16 @@ class Layer(Op):
         """How many inputs meet in one output."""
         return self.weight.numel() // self.columns
 
+    def blocks(self, target: AnalogTarget) -> list[Block]:
+        groups = self.window.groups
+        return blocks_of(self.rows, self.columns // groups, groups, target, self.pins.tile_rows)
+
     def filters(self) -> Tensor:
         """The weights as (out, in, ...), whatever the parameter's layout, and with the input's smoothing undone."""
-        filters = self._swapped(self.weight)
+        return self.as_filters(self.weight)
+
+    def as_filters(self, weight: Tensor) -> Tensor:
+        filters = self._swapped(weight)
         return filters if (factors := self._smoothing()) is None else filters / factors
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """The gradients of bit-aligned training."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +16,15 @@ _SAMPLED_CONVERSIONS = 2**16  # a layer and a step; this bounds memory whatever 
 _LEAST_POSITIONS = 16
 
 
+def sampled_positions(conversions: int) -> int:
+    """How many positions speak for the gains' gradient, where each takes that many conversions."""
+    return max(_LEAST_POSITIONS, _SAMPLED_CONVERSIONS // conversions)
+
+
+class Residuals(Protocol):
+    def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]: ...
+
+
 class GainResiduals:
     """How the output moves with each tile's log gains, at a sample of the positions.
 
@@ -27,7 +36,7 @@ class GainResiduals:
         self, arrays: Arrays, patches: Patches, noise: ReadNoise, units: np.ndarray, rng: np.random.Generator
     ) -> None:
         target, positions, threads = arrays.target, len(patches.bases), torch.get_num_threads()
-        size = max(_LEAST_POSITIONS, _SAMPLED_CONVERSIONS // (arrays.pulses * units.size))
+        size = sampled_positions(len(arrays.places) * units.size)
         self.ids = np.arange(positions) if positions <= size else rng.integers(positions, size=size)
         self.weight = positions / len(self.ids)
         self.tiles = arrays.tiles
@@ -43,7 +52,7 @@ class GainResiduals:
         rounded = np.rint(analog)
         codes = np.clip(rounded, *target.adc.codes)
         inside = codes == rounded
-        pulse_places = np.exp2(np.arange(arrays.pulses, dtype=np.float32) * target.dac.bits)
+        pulse_places = np.array(arrays.places, np.float32)
         self.residuals = [
             np.einsum("psan,s->pan", driven * inside - codes, pulse_places) * (place * units)
             for driven in (sums * gain, analog)
@@ -77,7 +86,7 @@ class ChipProduct(torch.autograd.Function):
         log_adc: Tensor,
         compute: Callable[[], Tensor],
         plain_gradients: Callable[..., tuple],
-        residuals: GainResiduals | None,
+        residuals: Residuals | None,
         channel_axis: int,
     ) -> Tensor:
         ctx.save_for_backward(x, filters)

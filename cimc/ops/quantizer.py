@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.ranges import channel_ranges, tensor_range
 from cimc.ops.rounding import RoundToSteps
@@ -113,6 +114,7 @@ class Quantizer(Op):
             bound[some] = best.lerp(bound[some], momentum**stride).where(best > 0, bound[some])
         else:
             bound = self._best_range([x[::stride] if x.ndim else x]).lerp(bound, momentum)
+        ranks.average([bound])
         self._set_range(bound)
 
     def type_name(self) -> str:

@@ -24,7 +24,7 @@ class RoundToSteps(torch.autograd.Function):
         if not ctx.fused:
             return (x / step).round_().clamp_(low, high).mul_(step)
         out = torch.empty_like(x)
-        elementwise.quantize(_memory(x), _memory(out), step.item(), low, high, torch.get_num_threads())
+        elementwise.quantize(_memory(x), _memory(out), step.numpy(force=True), low, high, torch.get_num_threads())
         return out
 
     @staticmethod
@@ -36,8 +36,8 @@ class RoundToSteps(torch.autograd.Function):
             if grad.stride() != x.stride():
                 grad = torch.empty_like(x).copy_(grad)
             arrays = _memory(x), _memory(grad), _memory(x_grad)
-            total = elementwise.quantize_backward(*arrays, step.item(), low, high, redirection, torch.get_num_threads())
-            return x_grad, step.new_tensor(total), None, None, None, None
+            total = elementwise.quantize_backward(*arrays, step.numpy(force=True), low, high, redirection, torch.get_num_threads())
+            return x_grad, torch.from_numpy(total), None, None, None, None
         steps = x / step
         held = steps.clamp(low, high)
         inside, codes = held == steps, held.round()
@@ -54,16 +54,16 @@ def correction(residual: Tensor, beta: float) -> Tensor:
 
 def encoded(x: Tensor, step: Tensor, low: int, high: int, kind: type[np.integer]) -> np.ndarray | None:
     """The codes of a contiguous tensor, or None where it holds a NaN."""
-    if np.dtype(kind).itemsize == 1 and _sweepable(x, step):
+    if np.dtype(kind).itemsize <= 2 and _sweepable(x, step):
         codes = np.empty(x.shape, kind)
-        nan = elementwise.encode(_memory(x), codes, step.item(), low, high, torch.get_num_threads())
+        nan = elementwise.encode(_memory(x), codes, step.numpy(force=True), low, high, torch.get_num_threads())
         return None if nan else codes
     return None if x.isnan().any() else (x / step).round_().clamp_(low, high).cpu().numpy().astype(kind)
 
 
 def _sweepable(x: Tensor, step: Tensor) -> bool:
     dense = x.is_contiguous() or (x.ndim > 2 and x.movedim(1, -1).is_contiguous())
-    return step.ndim == 0 and type(x) is Tensor and x.is_cpu and dense and elementwise.available()
+    return type(x) is Tensor and x.is_cpu and dense and x.numel() > 0 and elementwise.available()
 
 
 def _memory(x: Tensor) -> np.ndarray:

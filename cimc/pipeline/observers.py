@@ -38,6 +38,16 @@ class Printer(Observer):
             self.write(f"# after {name}\n{graph_text(graph)}")
 
 
+class History(Observer):
+    """Keeps the IR after each pass, for the report."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+
+    def after(self, name: str, graph: Graph, context: Context) -> None:
+        self.texts[name] = graph_text(graph)
+
+
 class Dumper(Observer):
     """Writes each pass's IR, its diff from the one before, and the output's error against float."""
 

@@ -3,5 +3,6 @@
 from cimc.runtime.device import Device, Simulator
 from cimc.runtime.program import Program, TileRecord
 from cimc.runtime.session import Session, load
+from cimc.runtime.vectors import verify
 
-__all__ = ["Device", "Program", "Session", "Simulator", "TileRecord", "load"]
+__all__ = ["Device", "Program", "Session", "Simulator", "TileRecord", "load", "verify"]

@@ -5,6 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from collections import Counter
+from cimc.kernels.programming import programmed
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.library import default_threads
@@ -22,22 +24,25 @@ class Device(Protocol):
         """Write `cells[rows, columns]` into an array, `tile.copies` times, and set the tile's gains."""
 
     def multiply(self, array: int, tile: TileRecord, codes: np.ndarray, input_bits: int, signed: bool) -> np.ndarray:
-        """Drive `codes[M, rows]` into a tile pulse by pulse, and return the shift-added ADC codes as `[M, columns]`."""
+        """Drive `codes[M, rows]` into a tile pulse by pulse, and return the shift-added ADC codes as `[M, columns]`.
+
+        Drift compensation, and taking off the share of `tile.zero`, are the driver's work too.
+        """
 
 
 class Simulator:
     """The bit-level device, on the kernel that training uses. With a seed it is one noisy chip, and without, ideal."""
 
-    def __init__(self, target: AnalogTarget, seed: int | None = None) -> None:
-        self.target = target
+    def __init__(self, target: AnalogTarget, seed: int | None = None, age: float | None = None) -> None:
+        self.target, self.age = target, age
+        self.tally: Counter[str] = Counter()  # of the conversions, array reads and row drives so far
         self._rng = None if seed is None else np.random.default_rng(seed % 2**64)
         self._programmed: dict[tuple[int, TileRecord], Arrays] = {}
 
     def program(self, array: int, tile: TileRecord, cells: np.ndarray) -> None:
-        alone = Tile(Block(0, tile.rows, 0, tile.columns, 0), 0, 0, tile.dac_level, tile.adc_level, tile.copies)
-        arrays = Arrays(self.target, 8, False, [alone], [cells.T.astype(np.int16)])
+        arrays = Arrays(self.target, 8, False, [tile.alone()], [cells.T.astype(np.int16, order="C")])
         if self._rng:
-            arrays = arrays.with_errors(self.target.noise.programming, tile.rows // tile.groups, self._rng)
+            arrays = programmed(arrays, tile.rows // tile.groups, self._rng, age=self.age)
         self._programmed[array, tile] = arrays
 
     def multiply(self, array: int, tile: TileRecord, codes: np.ndarray, input_bits: int, signed: bool) -> np.ndarray:
@@ -46,6 +51,9 @@ class Simulator:
             arrays = self._programmed[array, tile] = replace(arrays, input_bits=input_bits, signed=signed)
         if codes.shape[1:] != (tile.rows,):
             raise ValueError(f"array {array} takes {tile.rows} inputs, not codes of shape {codes.shape}")
+        reads = len(codes) * len(self.target.pulse_places(input_bits, signed))
+        conversions = len(codes) * len(arrays.places) * tile.columns
+        self.tally.update(conversions=conversions, array_reads=reads, row_drives=reads * tile.rows * tile.copies)
         noise = ReadNoise.drawn(self.target.noise.read, self._rng) if self._rng else product.QUIET
         patches = patches_of(codes.astype(code_type(input_bits, signed), copy=False), Window())
         return product.accumulated(arrays, patches, noise, default_threads())

@@ -8,6 +8,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from safetensors.numpy import load_file, save_file
 
+from cimc.errors import CimcError
+from itertools import combinations
+from cimc.kernels.tiling import Block, Tile
 from cimc.formats import read_record, reading, write_record
 from cimc.inputs import InputSpec
 from cimc.kernels.arrays import IntegerRescale
@@ -36,9 +39,20 @@ class TileRecord(_Record):
     dac_level: PositiveInt
     adc_level: PositiveInt
     copies: PositiveInt
+    zero: NonNegativeInt = 0  # with offset-coded cells, the value that stands for a weight of 0
     array_row: NonNegativeInt = 0
     array_column: NonNegativeInt = 0
     cells: str  # the key of its [rows, columns] tensor
+
+    def overlaps(self, other: Self) -> bool:
+        return all(
+            one.array_row < two.array_row + two.rows * two.copies and one.array_column < two.array_column + two.columns
+            for one, two in ((self, other), (other, self))
+        )
+
+    def alone(self) -> Tile:
+        """As the kernels take it, apart from its layer."""
+        return Tile(Block(0, self.rows, 0, self.columns, 0), 0, 0, self.dac_level, self.adc_level, self.copies, self.zero)
 
 
 class ArrayRecord(_Record):
@@ -68,17 +82,11 @@ class RescaleRecord(_Record):
     step: float  # the real value of one unit of the result
 
 
-class Encoding(_Record):
-    inputs: Literal["sign-magnitude"] = "sign-magnitude"
-    cells: Literal["differential"] = "differential"
-    conversion: Literal["each-pulse"] = "each-pulse"
-
-
 class Plan(_Record):
     """program.json. Layers and rescales go by the `key` attribute of their nodes in model.onnx."""
 
     target: AnalogTarget
-    encoding: Encoding = Encoding()
+    backend: str  # the name of its entry point, if it has one
     inputs: tuple[InputSpec, ...]
     outputs: tuple[str, ...]
     preprocessing: Preprocessing
@@ -96,6 +104,8 @@ class Program:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        if (folder / "model.onnx").exists() and not (folder / "program.json").exists():
+            raise CimcError(f"{folder} has no program for arrays", "run its model.onnx in ONNX Runtime: --engine onnx")
         record = read_record(folder / "program.json")
         del record["format"]
         with reading(folder / "program.json"):
@@ -129,6 +139,12 @@ class Program:
         target = self.plan.target
         if sorted(key for stage in self.plan.schedule for key in stage) != sorted(self.plan.layers):
             raise ValueError("the schedule does not list each layer once")
+        for array in self.plan.arrays:
+            for one, other in combinations(array.tiles, 2):
+                if one.overlaps(other):
+                    raise ValueError(f"two tiles of array {array.index} overlap")
+                if target.array.gain_scope == "array" and (one.dac_level, one.adc_level) != (other.dac_level, other.adc_level):
+                    raise ValueError(f"the tiles of array {array.index} do not share its gains")
         for key, tiles in self.tiles().items():
             layer = self.plan.layers[key]
             covered: np.ndarray = np.zeros(self.rescale(layer.rescale).multiplier.shape, int)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from cimc.runtime.guard import TIMEOUT, Guarded
+from cimc.target import age_in_seconds
 from cimc.errors import CimcError
 from cimc.formats import reading
 from cimc.inputs import check_guess
@@ -20,15 +22,20 @@ from cimc.runtime.program import Program
 _CODES_AT_ONCE = 2**22  # sent to one array in one call
 
 
-def load(folder: str | Path, device: Device | None = None, seed: int | None = None) -> "Session":
-    """Program a build onto `device`. The default is the simulator: ideal, or with a seed one noisy chip."""
+def load(
+    folder: str | Path, device: Device | None = None, seed: int | None = None, age: str | float | None = None, timeout: float = TIMEOUT
+) -> "Session":
+    """Program a build onto `device`, whose calls may each take `timeout` seconds.
+
+    The default is the simulator: ideal, or with a seed one noisy chip at an `age`.
+    """
     folder = Path(folder)
-    if (folder / "model.onnx").exists() and not (folder / "program.json").exists():
-        raise CimcError(f"{folder} has no program for arrays", "run its model.onnx in ONNX Runtime: --engine onnx")
+    if device and age is not None:
+        raise CimcError("a driver's chip has the age that it has", "leave out the age, or use the torch engine")
     program, model = Program.read(folder), read_model(folder / "model.onnx")
     with reading(folder / "model.onnx"):
         session = Session(program, model)
-    session.attach(device or Simulator(program.plan.target, seed))
+    session.attach(Guarded(device, timeout) if device else Simulator(program.plan.target, seed, age_in_seconds(age)))
     return session
 
 

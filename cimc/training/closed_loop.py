@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from cimc.ops import ranks
 from cimc.ir.values import norm_after, rescale_of
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data
@@ -64,7 +65,7 @@ class KLLoop:
             str(node.target): each for node, each in model.graph.calls(Layer) if each.source or each.weight_quantizer
         }
         self.counters = dict.fromkeys(self.layers, 0)
-        self._float = _Histograms(model.reference.to(self.batches[0][0].device), {})
+        self._float = _Histograms(model.reference, {})
         self._float.run(self.batches)
 
     def divergences(self) -> dict[str, float]:
@@ -79,7 +80,8 @@ class KLLoop:
 
     def step(self) -> dict[str, float]:
         """Measure, widen where due, and return the divergences."""
-        divergences, widened = self.divergences(), set[Any]()
+        every, widened = ranks.gathered(self.divergences()), set[Any]()
+        divergences = {key: sum(each[key] for each in every) / len(every) for key in self.layers}
         for key, layer in self.layers.items():
             planned = (layer.source, layer.input_bits), (layer.weight_quantizer, layer.weight_bits)
             if any(quantizer and quantizer.bits != bits for quantizer, bits in planned):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.frontend.large_files import LARGE
+from cimc.ops import ranks
 from cimc.ir.graph import Batch, Graph
 from cimc.training.metrics import has_classes
 from cimc.errors import CimcError
@@ -30,11 +32,13 @@ class Feed:
         if isinstance(data, Dataset):
             self.data: Data = data
             self.size = min(recipe.batch_size, len(data)) if 0 in first.free else first.shape[0]
-            self.steps = len(data) // self.size  # a short last batch would upset BatchNorm
+            # The ranks share each batch, unless the model fixes its size.
+            self.size = max(1, self.size // ranks.count()) if 0 in first.free else self.size
+            self.steps = len(data) // (self.size * ranks.count())  # a short last batch would upset BatchNorm
         else:
             items = items_of(data)
             self.data = items = items if isinstance(items, Sized) else list(items)
-            self.size, self.steps = 0, len(items)
+            self.size, self.steps = 0, min(ranks.gathered(len(items)))
         if not self.steps:
             raise CimcError("the data does not fill one batch", "pass more data")
 
@@ -43,7 +47,7 @@ class Feed:
         if not isinstance(self.data, Dataset):
             return [self.steps]
         arrays = [*self.data.inputs.values(), *([] if self.data.labels is None else [self.data.labels])]
-        return [self.steps, *(zlib.crc32(np.ascontiguousarray(each).data) for each in arrays)]
+        return [self.steps, *(zlib.crc32(np.ascontiguousarray(each[:: 1 + each.nbytes // LARGE]).data) for each in arrays)]
 
     @torch.no_grad()
     def mirrors_well(self, reference: Graph, sample: Sequence[Batch]) -> bool:
@@ -61,10 +65,10 @@ class Feed:
             if isinstance(self.data, Dataset):
                 order = np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.data))
                 start = max(start, first)
-                order = order[start % self.steps * self.size :]
+                order = order[ranks.rank() :: ranks.count()][start % self.steps * self.size :]
             batches = batches_of(self.data, self.signature, self.size, order)
             for step in range(start, min(last, (epoch + 1) * self.steps)):
-                reseed(self.recipe.seed, 0, step)
+                reseed(self.recipe.seed, 0, step, ranks.rank())
                 labelled = next(batches, None)
                 if labelled is None:
                     raise CimcError("the data ended before its length said it would", "pass a list or a DataLoader")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cimc.ops import ranks
 from cimc.ir.model import CompiledModel
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
@@ -135,6 +136,7 @@ class Redirection(nn.Module):
                 self.residual_power[index] = residual.square().mean().item()
                 vectors = [each.flatten() for each in (grad, grad * correction(residual, self.beta), wanted[index][1])]
                 sums[index] = (torch.stack(vectors) @ torch.stack(vectors).T).cpu()
+        ranks.average([sums, self.residual_power])
         optimizer = torch.optim.Adam(self.network.parameters(), lr=0.005, eps=1e-12)
         for _ in range(_FIT_STEPS):
             mix = self.strengths * self.alphas()

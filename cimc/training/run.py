@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cimc.ops import ranks
 from cimc.errors import CimcError
 from cimc.frontend.batches import Labelled
 from cimc.ir.graph import Graph, Stage
@@ -23,6 +24,12 @@ from cimc.training.redirection import Redirection
 from cimc.training.schedule import ProgressiveSchedule
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
+
+
+def narrow_gradients(device: torch.device, precision: str) -> torch.autocast:
+    """bfloat16 for the products of the backward pass and of the host. The arrays' forward pass stays exact."""
+    native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, precision == "bfloat16" or (precision == "auto" and native))
 
 
 @dataclass
@@ -128,11 +135,11 @@ class Run:
         ):
             for norm in graph.every(BatchNorm):
                 norm.eval()
-        with self._autocast():
+        with narrow_gradients(self.feed.device, self.recipe.precision):
             teacher = None if in_float else self.objective.teacher(batch, labels)
 
         def forward() -> tuple[list[Tensor], Tensor]:
-            with self._autocast():
+            with narrow_gradients(self.feed.device, self.recipe.precision):
                 outputs = graph(*batch)
             return (outputs := widened(outputs)), self.objective(outputs, labels, teacher)
 
@@ -144,6 +151,8 @@ class Run:
             where = monitor.first_not_finite(graph, batch)
             raise self._diverged(f"the output of {where} is not finite" if where else "every layer's output is finite")
         loss.backward()
+        loss, statistics = loss.detach(), [each for norm in graph.every(BatchNorm) if norm.training for each in norm.buffers()]
+        ranks.average([*(each.grad for each in graph.parameters() if each.grad is not None), *statistics, loss])
         if where := monitor.first_bad_gradient(graph):
             raise self._diverged(f"the gradient of {where} is not finite", "its gradient")
         if self.optimizer:
@@ -158,15 +167,6 @@ class Run:
         self.model.provenance.trained = True
         self._count(loss.item(), main_output(outputs), labels, teacher)
         progress.step += 1
-
-    def _autocast(self) -> torch.autocast:
-        device, precision = self.feed.device.type, self.recipe.precision
-        native = (
-            torch.cpu._is_avx512_bf16_supported()
-            if device == "cpu"
-            else device == "cuda" and torch.cuda.is_bf16_supported(False)
-        )
-        return torch.autocast(device, torch.bfloat16, precision == "bfloat16" or (precision == "auto" and native))
 
     def _diverged(self, cause: str, what: str = "the loss") -> CimcError:
         return CimcError(
@@ -217,7 +217,7 @@ class Run:
         """Leave the model ready to export, whichever stages ran."""
         self.enter()
         reseed(self.recipe.seed, _FINISH)
-        stages.refresh_scales(self.model, self.feed.data)
+        stages.settle(self.model, self.feed.data)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         parts: dict[str, Any] = self._parts() | ({"optimizer": self.optimizer} if self.optimizer else {})

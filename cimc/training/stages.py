@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from cimc.ir.diagnosis import diagnose
 from cimc.passes.smooth import smooth
 from cimc.passes.reconstruct import reconstruct
 from cimc.frontend.batches import Data, calibration_batches
@@ -38,7 +39,7 @@ def map_to_chip(model: CompiledModel, data: Data, gains: GainRule = "least-error
         if graph.stage == Stage.FOLDED:
             calibrate_chip(graph, batches, gains, norm_statistics(graph, batches))
         end_qat(model)
-        place(graph)
+    model.agree_across_ranks()
 
 
 def calibrate(model: CompiledModel, data: Data, gains: GainRule = "least-error") -> None:
@@ -55,17 +56,21 @@ def calibrate(model: CompiledModel, data: Data, gains: GainRule = "least-error")
         if "reconstruct" in model.provenance.passes and not model.provenance.trained:
             reconstruct(graph, batches)
         if graph.stage == Stage.FOLDED:
-            faithful = graph if model.provenance.trained else model.reference.to(batches[0][0].device)
+            faithful = graph if model.provenance.trained else model.reference
             calibrate_chip(graph, batches, gains, norm_statistics(faithful, batches))
     model.provenance.calibration, model.provenance.guessed_scales = "data", {}
+    model.agree_across_ranks()
 
 
-def refresh_scales(model: CompiledModel, data: Data) -> None:
-    """Fit the fixed-point scales and the placement to what training has left."""
-    if model.graph.stage == Stage.FOLDED:
-        with evaluating(model):
-            calibrate_scales(model.graph, sample_of(model, data))
-        place(model.graph)
+def settle(model: CompiledModel, data: Data) -> None:
+    """Fit the fixed-point scales, the placement and the diagnosis to what training has left."""
+    batches = sample_of(model, data)
+    with evaluating(model):
+        if model.graph.stage == Stage.FOLDED:
+            calibrate_scales(model.graph, batches)
+            place(model.graph)
+        model.provenance.diagnosis = diagnose(model.graph, None, batches[:1])
+    model.agree_across_ranks()
 
 
 @torch.no_grad()

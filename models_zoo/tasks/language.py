@@ -13,7 +13,7 @@ from cimc.engines import Run
 from cimc.errors import CimcError
 from cimc.frontend.data import Dataset, make_dataset
 from cimc.frontend.text_files import load_tokenizer, windows
-from cimc.frontend.text_tables import read_text
+from cimc.settings import read_text
 from cimc.zoo.tasks.datasets import find
 from cimc.zoo.tasks.pretrained import Pretrained
 

@@ -89,3 +89,16 @@ def test_bad_pictures(tmp_path):
     (tmp_path / "b.png").write_text("not a picture")
     with pytest.raises(CimcError, match=r"cannot read the picture .*b\.png"):
         load_data([tmp_path], SPECS, RAW)
+
+
+def test_a_table_beside_the_pictures_gives_their_classes(tmp_path):
+    (tmp_path / "images").mkdir()
+    for name, shade in (("a", 10), ("b", 20)):
+        Image.new("L", (4, 4), shade).save(tmp_path / "images" / f"{name}.png")
+    preprocessing = Preprocessing(classes=("cat", "dog", "owl")).with_normalize("none")
+    (tmp_path / "Labels.CSV").write_text("file;label\r\nimages\\b.png;Owl\r\nimages/a.png;1\r\n", encoding="utf-8-sig")
+    (x,), y = load_data([tmp_path], None, preprocessing).batch(np.arange(2))
+    assert (x[:, 0, 0, 0].tolist(), y.tolist()) == ([20, 10], [2, 1])
+    (tmp_path / "Labels.CSV").write_text("file,label\n../a.png,1\n")
+    with pytest.raises(CimcError, match=r"line 2: \.\./a\.png is not a file in"):
+        load_data([tmp_path], None, preprocessing)

@@ -3,11 +3,12 @@
 typedef int32_t NAME(ints) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 typedef uint32_t NAME(words) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 typedef float NAME(floats) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
-typedef int8_t NAME(bytes) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+typedef uint8_t NAME(bytes) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 #define ints NAME(ints)
 #define words NAME(words)
 #define floats NAME(floats)
 #define bytes NAME(bytes)
+#define AS_FLOATS(x) __builtin_convertvector(x, floats)
 
 /* Copy the inputs of a tile's rows, for each position of a block. Copies overshoot, and later ones repair that. */
 TARGET static void NAME(gather)(const Job *job, const Tile *tile, int64_t first, uint8_t *window, int64_t stride) {
@@ -22,27 +23,57 @@ TARGET static void NAME(gather)(const Job *job, const Tile *tile, int64_t first,
     }
 }
 
-/* Codes to pulses, laid out as [chunk][position][pulse][CHUNK]. Digits of up to 4 bits go through a byte shuffle. */
+/* Codes to pulses, laid out as [chunk][position][pulse][CHUNK], through the tile's table. */
+TARGET static void NAME(slice_any)(const Job *job, const int16_t *tables, const Tile *tile, const uint8_t *window,
+                                   int64_t stride, uint8_t *pulses) {
+    const int64_t per_chunk = job->wide ? CHUNK / 2 : CHUNK, plane = BLOCK * job->pulses * CHUNK, zero = job->zero_point;
+    for (int64_t s = 0; s < job->pulses; s++) {
+        const int16_t *table = tables + s * 256;
+        /* With the whole input in one pulse, the table is often a plain multiplication. */
+        const int16_t level = table[1];
+        int64_t scales = job->wide;
+        if (job->is_signed)
+            for (int code = -127; code < 128; code++) scales &= table[code & 255] == level * code;
+        else
+            for (int code = 0; code < 256; code++) scales &= table[code] == level * code;
+        for (int64_t p = 0; p < BLOCK; p++)
+            for (int64_t k = 0; k < tile->rows; k += per_chunk) {
+                uint8_t *restrict to = pulses + k / per_chunk * plane + (p * job->pulses + s) * CHUNK;
+                const uint8_t *restrict from = window + p * stride + k;
+                if (scales && job->is_signed)
+                    for (int i = 0; i < CHUNK / 2; i++) ((int16_t *)to)[i] = (int16_t)((int8_t)from[i] * level);
+                else if (scales)
+                    for (int i = 0; i < CHUNK / 2; i++) ((int16_t *)to)[i] = (int16_t)(from[i] * level);
+                else if (job->wide)
+                    for (int i = 0; i < CHUNK / 2; i++) ((int16_t *)to)[i] = table[from[i]];
+                else
+                    for (int i = 0; i < CHUNK; i++) to[i] = (uint8_t)(table[from[i]] + zero);
+            }
+    }
+}
+
+/* The same for digits of up to 4 bits by sign and magnitude, through a byte shuffle. */
 TARGET static void NAME(slice)(const Job *job, const Tile *tile, const uint8_t *window, int64_t stride, uint8_t *pulses) {
-    if (job->wide || job->dac_bits > 4) {
-        slice_any(job, tile, window, stride, pulses);
+    const int16_t *tables = job->tables + tile->table * job->pulses * 256;
+    if (!job->digit_bits) {
+        NAME(slice_any)(job, tables, tile, window, stride, pulses);
         return;
     }
     uint8_t levels[16];
-    for (int digit = 0; digit < 16; digit++) levels[digit] = (uint8_t)pulse_of(job, tile, digit);
-    const VECTOR table = SPREAD16(_mm_loadu_si128((const __m128i *)levels));
+    for (int digit = 0; digit < 16; digit++) levels[digit] = (uint8_t)tables[digit];
+    const VECTOR table = SPREAD16(levels);
     const int64_t count = job->pulses, plane = BLOCK * count * CHUNK, rows = tile->rows, is_signed = job->is_signed;
-    const int step = (int)job->dac_bits;
-    const int8_t digit_mask = (int8_t)((1 << step) - 1), kept = (int8_t)(0xFF >> step), zero = (int8_t)job->zero_point;
+    const int step = (int)job->digit_bits;
+    const uint8_t digit_mask = (uint8_t)((1 << step) - 1), kept = (uint8_t)(0xFF >> step), zero = (uint8_t)job->zero_point;
     for (int64_t p = 0; p < BLOCK; p++)
         for (int64_t k = 0; k < rows; k += sizeof(bytes)) {
-            const bytes code = *(const bytes *)(window + p * stride + k);
+            const bytes code = *(const bytes *)(window + p * stride + k), negative = (bytes)(code > 127);
             uint8_t *to = pulses + k / CHUNK * plane + p * count * CHUNK + k % CHUNK;
-            const bytes negative = (bytes)(code < 0);
-            bytes rest = is_signed ? (bytes)SIMD(abs_epi8)((VECTOR)code) : code;
+            bytes rest = code;
+            if (is_signed) rest = (code ^ negative) - negative;
             for (int64_t s = 0; s < count; s++) {
-                bytes pulse = (bytes)SIMD(shuffle_epi8)(table, (VECTOR)(rest & digit_mask));
-                if (is_signed) pulse = (bytes)SIMD(add_epi8)((VECTOR)(pulse ^ negative), (VECTOR)(zero - negative));
+                bytes pulse = (bytes)SHUFFLE(table, (VECTOR)(rest & digit_mask));
+                if (is_signed) pulse = (pulse ^ negative) + (zero - negative);
                 *(bytes *)(to + s * CHUNK) = pulse;
                 rest = (bytes)((words)rest >> step) & kept;
             }
@@ -50,11 +81,11 @@ TARGET static void NAME(slice)(const Job *job, const Tile *tile, const uint8_t *
 }
 
 /* The partial sums of `width` vectors of columns, for every row of pulses. `width` and `wide` are constants. */
-TARGET INLINE void NAME(multiply)(const Tile *tile, int64_t column, const uint8_t *pulses, int64_t rows, ints *sums,
-                                  const int width, const int wide) {
+TARGET INLINE void NAME(multiply)(const Tile *tile, const int32_t *matrix, int64_t column, const uint8_t *pulses,
+                                  int64_t rows, ints *sums, const int width, const int wide) {
     const int64_t depth = tile->depth;
     const int height = HEIGHT(width);
-    const int32_t *cells = tile->cells + column / 16 * depth * 16 + column % 16;
+    const int32_t *cells = matrix + column / 16 * depth * 16 + column % 16;
     const int64_t next = LANES == 16 ? depth * 16 : LANES; /* from one vector of columns to the next */
     for (int64_t row = 0; row < rows; row += height) {
         VECTOR sum[12][4];
@@ -72,7 +103,7 @@ TARGET INLINE void NAME(multiply)(const Tile *tile, int64_t column, const uint8_
             for (int r = 0; r < height; r++) {
                 int32_t word;
                 memcpy(&word, from + r * CHUNK / 4, 4);
-                const VECTOR pulse = SIMD(set1_epi32)(word);
+                const VECTOR pulse = (VECTOR)((ints){0} + word);
 #pragma GCC unroll 4
                 for (int v = 0; v < width; v++)
                     sum[r][v] = wide ? DOT16(sum[r][v], pulse, cell[v]) : DOT8(sum[r][v], pulse, cell[v]);
@@ -85,31 +116,56 @@ TARGET INLINE void NAME(multiply)(const Tile *tile, int64_t column, const uint8_
     }
 }
 
+TARGET static void NAME(sums)(const Job *job, const Tile *tile, const int32_t *matrix, int64_t column,
+                              const uint8_t *pulses, ints *sums, int width) {
+    const int64_t rows = BLOCK * job->pulses;
+#define MULTIPLY(width) \
+    (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, sums, width, 1) \
+               : NAME(multiply)(tile, matrix, column, pulses, rows, sums, width, 0))
+    width == WIDEST ? MULTIPLY(WIDEST) : width == 2 ? MULTIPLY(2) : MULTIPLY(1);
+#undef MULTIPLY
+}
+
+/* Take the IR drop off the sums. `sums` has room for two more sets, and `sizes` holds the pulses without signs. */
+TARGET static void NAME(drop)(const Job *job, const Tile *tile, int64_t column, const uint8_t *pulses,
+                              const uint8_t *sizes, ints *sums, int width) {
+    const int64_t count = BLOCK * job->pulses * WIDEST;
+    ints *shaded = sums + count, *loads = shaded + count;
+    NAME(sums)(job, tile, tile->shaded, column, pulses, shaded, width);
+    NAME(sums)(job, tile, tile->magnitudes, column, sizes, loads, width);
+    for (int64_t row = 0; row < count; row += WIDEST)
+        for (int64_t i = row; i < row + width; i++) {
+            const floats load = (floats)LESSER(AS_FLOATS(loads[i]) * (float)tile->load, (floats){0} + 1);
+            sums[i] -= (ints)ROUNDED(load * (0.5f + load * (load * 0.05f - 0.2f)) * AS_FLOATS(shaded[i]));
+        }
+}
+
 /* Read noise, the ADC and the shift-add for one vector of columns; then its share of the block's totals. */
 TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t column, const ints *sums, int64_t first,
-                                 const uint32_t *keys, void *totals, const int mode, const int noisy) {
+                                 const uint32_t *keys, const int32_t *driven, void *totals, const int mode,
+                                 const int noisy, const int plain) {
     ints lane;
     for (int i = 0; i < LANES; i++) lane[i] = (int32_t)column + i;
     const ints used = lane < (int32_t)tile->columns;
     const words counter = (words)lane * GOLDEN;
     const uint32_t next_pulse = (uint32_t)tile->columns * GOLDEN;
-    const float gain = (float)(tile->adc_level / job->divisor), unit = (float)job->cell_unit;
-    const float read_step = (float)job->read_step;
-    const FLOATS low = SIMD(set1_ps)((float)job->adc_low), high = SIMD(set1_ps)((float)job->adc_high);
+    const floats gain = *(const floats *)(tile->gains + column), offset = *(const floats *)(tile->offsets + column);
+    const float unit = (float)job->cell_unit, read_step = (float)job->read_step;
+    const floats low = (floats){0} + (float)job->adc_low, high = (floats){0} + (float)job->adc_high;
     const int32_t copies = (int32_t)tile->copies;
     const int64_t at = tile->column + column, entry = tile->part * job->columns + at, stride = job->columns + 16;
     const int64_t count = job->pulses, left = job->positions - first;
-    const int step = (int)job->dac_bits, cell_shift = (int)tile->cell_shift;
+    const int step = count > 1 && plain ? __builtin_ctz((unsigned)job->places[1]) : 0, cell_shift = (int)tile->cell_shift;
     for (int64_t p = 0; p < BLOCK && p < left; p++) {
         words acc = {0};
         for (int64_t s = count - 1; s >= 0; s--) {
-            floats sum = __builtin_convertvector(sums[(p * count + s) * WIDEST] * copies, floats) * unit, noise = {0};
+            floats sum = AS_FLOATS(sums[(p * count + s) * WIDEST] * copies) * unit, noise = {0};
             if (noisy) {
                 words hash = counter + (keys[p] + (uint32_t)s * next_pulse);
                 MIX(hash);
-                const ints halves = (ints)(hash & 0x00FF00FFu) + (ints)(hash >> 8 & 0x00FF00FFu);
-                noise = __builtin_convertvector((ints)DOT16(SIMD(set1_epi32)(-510), (VECTOR)halves, SIMD(set1_epi16)(1)),
-                                                floats) * read_step;
+                const words halves = (hash & 0x00FF00FFu) + (hash >> 8 & 0x00FF00FFu);
+                const VECTOR centre = (VECTOR)((ints){0} - 510), ones = (VECTOR)((ints){0} + 0x10001);
+                noise = AS_FLOATS((ints)DOT16(centre, (VECTOR)halves, ones)) * read_step;
             }
             if (mode == PROBED) {
                 const int64_t plane = job->parts * job->columns;
@@ -120,13 +176,15 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
                 continue;
             }
             if (noisy) sum += noise;
-            const FLOATS clamped = SIMD(min_ps)(SIMD(max_ps)((FLOATS)(sum * gain), low), high);
-            acc = (acc << step) + (words)SIMD(cvtps_epi32)(clamped);
+            const words code = (words)ROUNDED(LESSER(GREATER(plain ? sum * gain : sum * gain + offset, low), high));
+            acc = plain ? (acc << step) + code : acc + code * (uint32_t)job->places[s];
         }
+        if (!plain && tile->compensation != 1) acc = (words)ROUNDED(AS_FLOATS((ints)acc) * (float)tile->compensation);
+        if (!plain && tile->zero_gain) acc -= (words)ROUNDED((floats){0} + (float)driven[p] * (float)tile->zero_gain);
         const ints value = (ints)(acc << cell_shift) & used;
         if (mode == WEIGHTED) {
             const floats factor = (floats)(*(const ints *)((const float *)job->factors + entry) & used);
-            *(floats *)((float *)totals + p * stride + at) += __builtin_convertvector(value, floats) * factor;
+            *(floats *)((float *)totals + p * stride + at) += AS_FLOATS(value) * factor;
         } else if (mode == RESCALED) {
             int64_t *restrict total = (int64_t *)totals + p * stride + at;
             const int32_t *restrict factor = (const int32_t *)job->factors + entry;
@@ -138,23 +196,29 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
     }
 }
 
-TARGET static void NAME(tile)(const Job *job, const Tile *tile, const uint8_t *pulses, ints *sums, int64_t first,
-                              const uint32_t *keys, void *totals) {
-    const int64_t rows = BLOCK * job->pulses;
+TARGET static void NAME(tile)(const Job *job, const Tile *tile, const uint8_t *window, int64_t stride, uint8_t *pulses,
+                              ints *sums, int64_t first, const uint32_t *keys, void *totals) {
+    int32_t driven[BLOCK] = {0};
+    for (int64_t p = 0; tile->zero_gain && p < BLOCK; p++)
+        for (int64_t k = 0; k < tile->rows; k++)
+            driven[p] += job->is_signed ? (int8_t)window[p * stride + k] : window[p * stride + k];
+    uint8_t *sizes = pulses;
+    if (tile->load && job->is_signed) {
+        const int64_t count = BLOCK * job->pulses * ROUND_UP(tile->rows, CHUNK / 2);
+        sizes += 2 * count;
+        for (int64_t i = 0; i < count; i++) ((int16_t *)sizes)[i] = (int16_t)abs(((int16_t *)pulses)[i]);
+    }
     for (int64_t column = 0; column < tile->columns;) {
         const int64_t vectors = (tile->columns - column + LANES - 1) / LANES;
         const int width = vectors >= WIDEST ? WIDEST : vectors >= 2 ? 2 : 1;
-#define MULTIPLY(width) \
-    (job->wide ? NAME(multiply)(tile, column, pulses, rows, sums, width, 1) \
-               : NAME(multiply)(tile, column, pulses, rows, sums, width, 0))
-        width == WIDEST ? MULTIPLY(WIDEST) : width == 2 ? MULTIPLY(2) : MULTIPLY(1);
-#undef MULTIPLY
+        NAME(sums)(job, tile, tile->cells, column, pulses, sums, width);
+        if (tile->load) NAME(drop)(job, tile, column, pulses, sizes, sums, width);
         for (int v = 0; v < width; v++, column += LANES) {
-#define CONVERT(mode) \
-    (job->read_step > 0 ? NAME(convert)(job, tile, column, sums + v, first, keys, totals, mode, 1) \
-                        : NAME(convert)(job, tile, column, sums + v, first, keys, totals, mode, 0))
+#define AS(mode, noisy, plain) NAME(convert)(job, tile, column, sums + v, first, keys, driven, totals, mode, noisy, plain)
+#define CONVERT(mode) (!job->plain ? AS(mode, 1, 0) : job->read_step > 0 ? AS(mode, 1, 1) : AS(mode, 0, 1))
             job->mode == WEIGHTED ? CONVERT(WEIGHTED) : job->mode == RESCALED ? CONVERT(RESCALED) : CONVERT(PROBED);
 #undef CONVERT
+#undef AS
         }
     }
 }
@@ -182,9 +246,9 @@ TARGET static void NAME(write)(const Job *job, int64_t first, const void *totals
 
 /* Returns 0, or 1 where memory ran out. */
 TARGET int64_t NAME(cimc_product)(const Job *job) {
-    const int64_t stride = round_up(job->most_rows, CHUNK) + CHUNK, rows = BLOCK * job->pulses;
-    const int64_t window_size = BLOCK * stride, pulses_size = rows * stride * 2, sums_size = rows * WIDEST * CHUNK;
-    const int64_t totals_size = round_up(BLOCK * (job->columns + 16) * (job->mode == WEIGHTED ? 4 : 8), CHUNK);
+    const int64_t stride = ROUND_UP(job->most_rows, CHUNK) + CHUNK, rows = BLOCK * job->pulses;
+    const int64_t window_size = BLOCK * stride, pulses_size = rows * stride * 4, sums_size = 3 * rows * WIDEST * CHUNK;
+    const int64_t totals_size = ROUND_UP(BLOCK * (job->columns + 16) * (job->mode == WEIGHTED ? 4 : 8), CHUNK);
     int64_t failed = 0;
 #pragma omp parallel num_threads(job->threads) reduction(| : failed) if (job->positions > 4 * BLOCK)
     {
@@ -207,13 +271,13 @@ TARGET int64_t NAME(cimc_product)(const Job *job) {
                 const Tile *tile = job->tiles + t;
                 const int same_rows = t && tile->runs == tile[-1].runs;
                 if (!same_rows) NAME(gather)(job, tile, first, window, stride);
-                if (!same_rows || tile->dac_level != tile[-1].dac_level) NAME(slice)(job, tile, window, stride, pulses);
+                if (!same_rows || tile->table != tile[-1].table) NAME(slice)(job, tile, window, stride, pulses);
                 uint32_t keys[16];
                 for (int p = 0; p < 16; p++) {
                     uint32_t key = places[p] + (uint32_t)(job->seed >> 32) + (uint32_t)t * GOLDEN;
                     keys[p] = MIX(key);
                 }
-                NAME(tile)(job, tile, pulses, (ints *)sums, first, keys, totals);
+                NAME(tile)(job, tile, window, stride, pulses, (ints *)sums, first, keys, totals);
             }
             if (job->mode != PROBED) NAME(write)(job, first, totals);
         }
@@ -222,6 +286,26 @@ TARGET int64_t NAME(cimc_product)(const Job *job) {
     return failed;
 }
 
+/* int16 cells [column][row] into zeroed words as a tile holds them, and each column's total. */
+TARGET void NAME(cimc_pack)(const int16_t *cells, int32_t *out, int32_t *totals, int64_t columns, int64_t rows, int64_t wide) {
+    const int64_t per_word = wide ? 2 : 4, depth = (rows + per_word - 1) / per_word;
+    for (int64_t column = 0; column < columns; column++) {
+        const int16_t *restrict from = cells + column * rows;
+        int32_t *restrict to = out + column / 16 * depth * 16 + column % 16, total = 0;
+        for (int64_t k = 0; k < rows; k++) total += from[k];
+        totals[column] = total;
+        for (int64_t first = 0; first < rows; first += 256) {
+            const int64_t count = rows - first < 256 ? rows - first : 256;
+            union { int8_t narrow[256]; int16_t wide[256]; int32_t word[128]; } line;
+            line.word[(count - 1) / per_word] = 0;
+            if (wide) memcpy(line.wide, from + first, 2 * (size_t)count);
+            else for (int64_t k = 0; k < count; k++) line.narrow[k] = (int8_t)from[first + k];
+            for (int64_t d = 0; d * per_word < count; d++) to[(first / per_word + d) * 16] = line.word[d];
+        }
+    }
+}
+
+#undef AS_FLOATS
 #undef ints
 #undef words
 #undef floats

@@ -1,0 +1,39 @@
+"""A device's measured errors, from a CSV file."""
+
+import csv
+from pathlib import Path
+
+from cimc.errors import CimcError
+from cimc.settings import read_text
+
+_HINT = "give the columns conductance, sigma and optionally mean, in one unit, with one line a measured level"
+
+
+def read_error_table(path: Path) -> list[list[float]]:
+    """Conductance, sigma and mean error, as shares of the greatest conductance in the file."""
+    lines = read_text(path).splitlines()
+    start = next((number for number, line in enumerate(lines) if "conductance" in line.lower() and "sigma" in line.lower()), None)
+    if start is None:
+        raise CimcError(f"{path} has no header with conductance and sigma", _HINT)
+    delimiter = max(",;\t", key=lines[start].count)
+    header, *rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    names = [cell.strip().lower().partition(" ")[0] for cell in header]  # a unit may follow the name
+    if any(names.count(name) != 1 for name in ("conductance", "sigma")) or names.count("mean") > 1:
+        raise CimcError(f"{path}, line {start + 1}: the columns are {', '.join(header)}", _HINT)
+    points = {}
+    for number, cells in enumerate(rows, start + 2):
+        if not "".join(cells).strip() or cells == header:
+            continue
+        named = {"mean": "0"} | dict(zip(names, [*cells, *[""] * len(names)], strict=False))
+        try:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise ValueError
+            conductance, *errors = (float(named[name].replace("−", "-")) for name in ("conductance", "sigma", "mean"))
+        except ValueError:
+            raise CimcError(f"{path}, line {number}: cannot read {delimiter.join(cells)}", "give one plain number a column, with a decimal point") from None
+        if conductance in points:
+            raise CimcError(f"{path}, line {number}: the conductance {conductance:g} stands twice", _HINT)
+        points[conductance] = errors
+    if not max(points, default=0) > 0:
+        raise CimcError(f"{path} has no conductance above 0", _HINT)
+    return [[each / max(points) for each in (conductance, *errors)] for conductance, errors in sorted(points.items())]

@@ -1,0 +1,53 @@
+"""Programming a chip: the errors that stay with its cells and its converters."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from cimc.kernels.arrays import Arrays, Periphery
+from cimc.kernels.devices import physical_cells
+from cimc.kernels.noise import fixed_point, with_errors
+from cimc.kernels.tiling import Tile, diagonal, spread
+from cimc.target import AnalogTarget
+
+
+def programmed(arrays: Arrays, group_rows: int, rng: np.random.Generator, share: float = 1.0, age: float | None = None) -> Arrays:
+    """One chip's tiles, with `share` of the target's errors, `age` seconds on. A group has `group_rows` rows.
+
+    The same random stream gives the same chip at every age.
+    """
+    target, device = arrays.target, arrays.target.device
+    sigma = share * target.noise.programming * target.cell.largest
+    periphery = device.changes_cells or device.adc_gain or device.adc_offset or device.ir_drop
+    if not (share and (sigma or periphery)):
+        return arrays
+    scale = fixed_point(sigma, max(tile.copies for tile in arrays.tiles), target)
+    held, peripheries = [], []
+    for tile, cells in zip(arrays.tiles, arrays.cells, strict=True):
+        groups = 1 if target.array.noisy_idle_cells else max(1, tile.block.rows // group_rows)
+        used, compensation = diagonal(cells, groups), 1.0
+        if device.changes_cells:
+            copies, compensation = physical_cells(np.stack([used] * tile.copies), target, device.age if age is None else age, rng)
+            used, compensation = used + share * (copies.mean(0) - used), 1 / (1 + share * (1 / compensation - 1))
+        held.append(spread(with_errors(used, sigma, tile.copies, scale, rng), tile.block))
+        if periphery:
+            peripheries.append(_periphery(tile, held[-1], scale[0], compensation, share, target, rng))
+    return replace(arrays, cells=held, steps=scale[0], peripheries=peripheries)
+
+
+def _periphery(
+    tile: Tile, cells: np.ndarray, steps: int, compensation: float, share: float, target: AnalogTarget, rng: np.random.Generator
+) -> Periphery:
+    device, (gains, offsets) = target.device, share * rng.standard_normal((2, tile.block.columns))
+    rows = tile.block.rows * tile.copies
+    reach = 1 - (1 - np.arange(rows) / rows) ** 2  # how much of the drop each row feels
+    shaded = np.rint(cells * reach.reshape(tile.copies, -1).mean(0, dtype=np.float32)).astype(np.int16)
+    full_scale = math.prod((steps, target.cell.largest, target.largest_drive()))
+    return Periphery(
+        gains=(tile.adc_level / target.adc.divisor * (1 + device.adc_gain * gains)).astype(np.float32),
+        offsets=(device.adc_offset * offsets).astype(np.float32),
+        compensation=np.float32(compensation),
+        load=np.float32(share * device.ir_drop * rows * tile.copies / full_scale),
+        shaded=shaded,
+    )

@@ -1,0 +1,64 @@
+"""One HTML page that needs no network and no script."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cimc.builds import TRAINING, load_build
+from cimc.formats import reading
+from cimc.ir.graph import Graph
+from cimc.ir.printing import graph_text
+from cimc.measurements import evaluations
+from cimc.ops.array_layer import ArrayLayer
+from cimc.report import plots
+from cimc.summaries import cost_lines, summary
+from cimc.target import AnalogTarget
+
+_MOST_ARRAYS = 512  # in the floor plan
+
+
+def report(build: str | Path) -> str:
+    """The page of a build folder."""
+    build = Path(build)
+    model = load_build(build)
+    facts, diagnosis = summary(model), model.provenance.diagnosis
+    sums = [each for each in diagnosis if "partial_sums" in each]
+    scored = evaluations(build)
+    latest = [each for each in scored if each["scores"] and each["data"] == scored[-1]["data"]]
+    drawn = {
+        "sensitivity": (plots.sensitivity, facts["layers"]),
+        "errors": (plots.errors, diagnosis),
+        "partial_sums": (plots.partial_sums, sums),
+        "training": (plots.training, _log(build / TRAINING / "log.jsonl")),
+        "chips": (plots.chips, latest),
+    }
+    templates = Environment(loader=PackageLoader("cimc.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    return templates.get_template("page.html.j2").render(
+        summary=facts,
+        target=model.graph.target,
+        costs=cost_lines(facts["cost"]),
+        diagnosis=diagnosis,
+        evaluations=scored,
+        pictures={name: plots.as_data_url(draw(values)) for name, (draw, values) in drawn.items() if values},
+        chips=_floor_plan(model.graph),
+        most_arrays=_MOST_ARRAYS,
+        graphs=model.provenance.passes | ({"training": graph_text(model.graph)} if facts["trained"] else {}),
+    )
+
+
+def _log(path: Path) -> list[dict[str, Any]]:
+    with reading(path):
+        return list(map(json.loads, path.read_text(encoding="utf-8-sig").splitlines())) if path.exists() else []
+
+
+def _floor_plan(graph: Graph) -> dict[int, dict[int, list[dict[str, Any]]]]:
+    """The tiles of each array of each chip."""
+    chips: dict[int, dict[int, list[dict[str, Any]]]] = {}
+    for number, (_, layer) in enumerate(graph.calls(ArrayLayer)):
+        for tile, place in zip(layer.tiles(), layer.places, strict=True):
+            if place.array < _MOST_ARRAYS and isinstance(graph.target, AnalogTarget):
+                arrays = chips.setdefault(place.array // graph.target.array.per_chip, {})
+                arrays.setdefault(place.array, []).append({"layer": layer.name, "hue": number * 47 % 360, "tile": tile, "place": place})
+    return chips

@@ -1,0 +1,108 @@
+"""Accuracy against cost, over the values of some target fields."""
+
+import copy
+import itertools
+import tomllib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cimc.compiler import own_randomness
+from cimc.errors import CimcError
+from cimc.evaluation import evaluate
+from cimc.frontend.batches import Data
+from cimc.ir.graph import Graph, Stage
+from cimc.ir.model import CompiledModel
+from cimc.ops.gains import Gains
+from cimc.ops.layer import Layer
+from cimc.ops.rescale import Rescale
+from cimc.passes.error_model import weight_noise
+from cimc.passes.overrides import check_pins
+from cimc.passes.tile import give_tiles
+from cimc.progress import Track, silently
+from cimc.settings import merged
+from cimc.summaries import summary
+from cimc.target import AnalogTarget, Target, target_from
+from cimc.training import stages
+
+
+def parse_variation(text: str) -> tuple[str, list[Any]]:
+    """`adc.bits=3,4` as its field and values. A value that is not TOML is a word."""
+    field, _, values = text.partition("=")
+    if not (field.strip() and all(word.strip() for word in values.split(","))):
+        raise CimcError(f"cannot read --vary {text}", "give a field and its values, such as adc.bits=3,4,5")
+
+    def value(word: str) -> Any:
+        try:
+            return tomllib.loads(f"value = {word}")["value"]
+        except tomllib.TOMLDecodeError:
+            return word.strip()
+
+    return field.strip(), list(map(value, values.split(",")))
+
+
+def sweep(
+    model: CompiledModel,
+    vary: Mapping[str, Sequence[Any]],
+    data: Data,
+    calibration: Data | None = None,
+    trials: int = 3,
+    track: Track = silently,
+) -> list[dict[str, Any]]:
+    """One row for each combination of values. Each is calibrated again, on the inputs of `calibration` or `data`."""
+    points = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
+    targets, rows = [_changed(model.graph.target, point) for point in points], []
+    for point, target in track(zip(points, targets, strict=True), "points", len(points)):
+        with own_randomness(0):
+            other = retargeted(model, target, data if calibration is None else calibration)
+        scores, facts = evaluate(other, data, trials, track=track), summary(other)
+        rows.append(point | {key: scores[key] for key in ("metric", "float", "noise_free", "mean", "std")} | {"arrays": facts["arrays"], **facts["cost"]})
+    return rows
+
+
+def retargeted(model: CompiledModel, target: Target, data: Data) -> CompiledModel:
+    """A copy for another chip of the same kind. It keeps trained weights, and their steps unless widths change."""
+    other = copy.deepcopy(model).eval()
+    graph, old = other.graph, other.graph.target
+    graph.target = other.reference.target = target
+    for key in [key for key, op in graph.ops.items() if isinstance(op, Gains)]:
+        del graph.ops[key]
+    for op in graph.ops.values():
+        if hasattr(op, "target"):
+            op.target, op.gains = target, None  # type: ignore[assignment]
+        if isinstance(op, Rescale) and isinstance(target, AnalogTarget):
+            op.widths = target.rescale
+    _plan_again(graph, old)
+    if graph.stage == Stage.FOLDED:
+        give_tiles(graph)
+    if model.provenance.trained and old.precision == target.precision:
+        stages.map_to_chip(other, data)
+    else:
+        stages.calibrate(other, data)
+    return other
+
+
+def _changed(target: Target, point: Mapping[str, Any]) -> Target:
+    values = target.model_dump(mode="json")
+    for field, value in point.items():
+        for key in reversed(field.split(".")):
+            value = {key: value}
+        values = merged(values, value)
+    return target_from(values, "--vary")
+
+
+def _plan_again(graph: Graph, old: Target) -> None:
+    """A layer that had the low, the high or the greatest width gets the new one of that kind."""
+    layers = [layer for _, layer in graph.calls(Layer)]
+    for layer in layers:
+        check_pins(layer.name, layer.pins, graph.target)
+        for name in ("input_bits", "weight_bits"):
+            before, now, bits = getattr(old.precision, name), getattr(graph.target.precision, name), getattr(layer, name)
+            kinds = ["max"] if layer in (layers[0], layers[-1]) else ["high", "low"] if (layer.sensitivity or 0) >= 1 else ["low", "high"]
+            if bits and not getattr(layer.pins, name):
+                setattr(layer, name, next((getattr(now, kind) or bits for kind in kinds if getattr(before, kind) == bits), min(bits, now.max)))
+    for layer in layers:
+        if layer.source:
+            layer.input_bits = max(each.input_bits or 0 for each in layers if each.source is layer.source)
+        layer.set_bits(layer.input_bits, layer.weight_bits)
+        if layer.weight_quantizer:
+            layer.weight_quantizer.noise = weight_noise(layer, graph.target)

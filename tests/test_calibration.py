@@ -1,0 +1,93 @@
+"""Smoothing, reconstruction and the diagnosis."""
+
+import pytest
+import torch
+from support import assert_engines_equal, chip, layers_of, lossless, relative_error, settled
+from torch import nn
+
+import cimc
+
+OUTLIERS = torch.ones(8).index_fill(0, torch.tensor([2, 5]), 200.0)
+
+
+def with_outliers(kind):
+    """A second layer whose input has two huge channels, and weights that are as much smaller there."""
+    if kind == "linear":
+        module, x = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 4)), torch.randn(40, 5, 6)
+    else:
+        last = nn.Conv2d(8, 8, 3, groups=2) if kind == "grouped" else nn.ConvTranspose2d(8, 4, 2, 2)
+        x = torch.randn(24, 3, 8, 8)
+        module = settled(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2, 1), last), x)
+    before, weight = module[0 if kind == "linear" else 1], module[-1].weight.data
+    before.weight.data.movedim(0, -1).mul_(OUTLIERS)
+    before.bias.data.mul_(OUTLIERS)
+    if kind == "grouped":
+        weight.view(2, 4, 4, 3, 3).div_(OUTLIERS.view(2, 1, 4, 1, 1))
+    else:
+        weight.movedim(int(kind == "linear"), -1).div_(OUTLIERS)
+    return module.eval(), x
+
+
+@pytest.mark.parametrize("kind", ["linear", "grouped", "transposed"])
+def test_smoothing_tames_outliers_and_stays_exact(tmp_path, kind):
+    module, x = with_outliers(kind)
+    plain, smoothed = (cimc.compile(module, "chipB", data=[x], smooth=each, reconstruct=False) for each in (False, True))
+    assert relative_error(smoothed(x), module(x)) < relative_error(plain(x), module(x)) / 4
+    assert [each.source.smoothed for each in layers_of(smoothed)] == [False, True]
+    assert torch.equal(layers_of(smoothed)[1].weight, module[-1].weight)
+    plain.load_state_dict(smoothed.state_dict())
+    assert torch.equal(plain(x), smoothed(x))
+    if kind != "linear":
+        assert_engines_equal(smoothed, tmp_path, x)
+
+
+def test_a_smoothed_sum_of_branches_stays_exact(tmp_path):
+    class Skip(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[0](x) + self[1](x))
+
+    module, x = Skip(nn.Linear(4, 8), nn.Linear(4, 8), nn.Linear(8, 3)).eval(), torch.randn(30, 5, 4)
+    module[0].weight.data *= OUTLIERS[:, None]
+    module[2].weight.data /= OUTLIERS
+    model = cimc.compile(module, "chipB", data=[x])
+    assert layers_of(model)[2].source.smoothed
+    assert_engines_equal(model, tmp_path, x)
+
+
+@pytest.mark.parametrize(("target", "bits"), [("digital", 3), (chip("chipB", noise={"programming": 0.05}, array={"max_copies": 1}), 9)])
+def test_reconstruction_lowers_the_error_on_unseen_inputs(target, bits):
+    mixing = torch.randn(6, 64)
+    seen, unseen = (torch.randn(50, 20, 6) @ mixing + 0.2 * torch.randn(50, 20, 64) for _ in range(2))
+    module, errors = nn.Linear(64, 32).eval(), []
+    module.weight.data = torch.randn(32, 64) ** 3
+    for reconstruct in (False, True):
+        model = cimc.compile(module, target, data=[seen], layers={"*": {"weight_bits": bits}}, smooth=False, reconstruct=reconstruct)
+        with cimc.programmed(model):
+            errors.append(relative_error(model(unseen), module(unseen)))
+    assert errors[1] < 0.6 * errors[0]
+
+
+def test_made_up_inputs_and_tied_weights_are_not_refitted():
+    module = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)).eval()
+    assert torch.equal(layers_of(cimc.compile(module, "chipA"))[1].weight, module[2].weight)
+    module[2].weight = module[0].weight
+    assert torch.equal(layers_of(cimc.compile(module, "chipA", data=[torch.rand(512, 16)]))[1].weight, module[2].weight)
+
+
+@pytest.mark.parametrize(
+    ("cause", "changes", "pins"),
+    [
+        ("weight_rounding", {}, {"weight_bits": 3}),
+        ("input_rounding", {}, {"input_bits": 3}),
+        ("adc_clamping", {"adc": {"bits": 4}}, {}),
+        ("adc_rounding", {"adc": {"divisor": 16}}, {}),
+        ("noise", {"noise": {"programming": 0.1}}, {}),
+    ],
+)
+def test_diff_finds_the_one_cause_at_its_true_size(cause, changes, pins):
+    module, x = nn.Linear(16, 200, bias=False).eval(), torch.randn(128, 16)
+    model = cimc.compile(module, lossless(**changes), data=[x], layers={"*": pins})
+    (found,) = cimc.diff(model, [x])
+    with cimc.programmed(model):
+        error = relative_error(model(x), module(x))
+    assert found["cause"] == cause and (found[cause], found["total"]) == pytest.approx((error, error), rel=0.1)
