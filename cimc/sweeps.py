@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cimc.ops.array_layer import ArrayLayer
 from cimc.compiler import own_randomness
 from cimc.errors import CimcError
 from cimc.evaluation import evaluate
@@ -64,11 +65,9 @@ def retargeted(model: CompiledModel, target: Target, data: Data) -> CompiledMode
     other = copy.deepcopy(model).eval()
     graph, old = other.graph, other.graph.target
     graph.target = other.reference.target = target
-    for key in [key for key, op in graph.ops.items() if isinstance(op, Gains)]:
-        del graph.ops[key]
     for op in graph.ops.values():
-        if hasattr(op, "target"):
-            op.target, op.gains = target, None  # type: ignore[assignment]
+        if isinstance(op, ArrayLayer) and isinstance(target, AnalogTarget):
+            op.target, op.gains = target, None
         if isinstance(op, Rescale) and isinstance(target, AnalogTarget):
             op.widths = target.rescale
     _plan_again(graph, old)

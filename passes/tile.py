@@ -32,6 +32,9 @@ class Tile(Pass):
 
 
 def give_tiles(graph: Graph) -> None:
+    """Tile every array layer afresh, with gains that are not yet calibrated."""
+    for key in [key for key, op in graph.ops.items() if isinstance(op, Gains)]:
+        del graph.ops[key]
     for _, layer in graph.calls(ArrayLayer):
         target, pins = layer.target, layer.pins
         fitting = [most_copies(block, target) for block in layer.blocks(target)]

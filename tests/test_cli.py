@@ -186,11 +186,13 @@ def test_sweep_recalibrates_each_point_and_spares_other_files(cli, here):
     assert len(answer(cli, "sweep b --vary array.rows=100 --data test.npz --trials 0")["points"]) == 1
 
 
-def test_calibrating_each_chip_helps_a_noisy_one(cli, here):
-    Path("noisy.toml").write_text('base = "chipB"\n[noise]\nprogramming = 0.3\n[array]\nmax_copies = 1\n')
-    answer(cli, "compile model.pt --target noisy.toml -o b")
-    plain, calibrated = (answer(cli, f"eval b --data test.npz --trials 4 {each}") for each in ("--engine runtime", "--calibrate-chip"))
-    assert calibrated["chip_calibrated"] and calibrated["mean"] > plain["mean"] + 0.02
+def test_calibrating_each_chip_takes_off_its_offsets(cli):
+    x, module = torch.rand(200, 64) + 2, nn.Linear(64, 32).eval()
+    np.savez("data.npz", x=x.numpy(), y=module(x).detach().numpy())
+    cimc.export(cimc.compile(module, "chipB", data=[x], reconstruct=False), "b")
+    plain, calibrated = (answer(cli, f"eval b --data data.npz --trials 3 {each}") for each in ("--engine runtime", "--calibrate-chip"))
+    assert calibrated["chip_calibrated"] and calibrated["mean"] < plain["mean"] / 2
+    assert "runtime engine" in cli("eval", "b", "--data", "data.npz", "--calibrate-chip", "--engine", "torch")[2]
 
 
 def test_bench_checks_and_times_every_contestant(cli):

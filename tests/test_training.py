@@ -294,3 +294,17 @@ def test_digital_exports_standard_qdq_with_packed_weights(tmp_path, bits, stored
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     # Float sums may differ in the last digit, and now and then that flips a code.
     assert np.isclose(found, cimc.load(tmp_path)(x).detach().numpy(), atol=1e-4).all(1).mean() > 0.8
+
+
+def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, monkeypatch):
+    start = cimc.compile(task[0], chip(array={"rows": 24, "per_chip": 6}), data=task[1])
+    recipe, model = {"epochs": 1, "bat": {"copies": 4}}, copy.deepcopy(start)
+    cimc.train(model, task[1], recipe)
+    before, after = cimc.summary(start), cimc.summary(model)
+    assert (before["arrays"], after["arrays"], after["chips"]) == (3, 6, 1)
+    monkeypatch.setattr("cimc.trainer._CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        cimc.train(copy.deepcopy(start), task[1], recipe, build=tmp_path, track=Interrupt(5))
+    cimc.train(start, task[1], recipe, build=tmp_path, resume=True)
+    assert torch.equal(start(task[1][0][0]), model(task[1][0][0]))
+    assert_engines_equal(start, tmp_path, task[1][0][0])

@@ -71,6 +71,7 @@ class Kl(Settings):
 
 
 class Bat(Settings):
+    copies: Count = 1  # above 1, idle arrays of the same chips go to shorter tiles, until each has this many row copies
     gains: Literal["least-error", "maximum"] = "least-error"
     frozen_norms: Fraction = 0.5  # the last share of the stage, in which BatchNorm keeps to its running statistics
 

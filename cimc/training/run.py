@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cimc.training.spare_arrays import shorten_tiles
 from cimc.ops import ranks
 from cimc.errors import CimcError
 from cimc.frontend.batches import Labelled
@@ -61,6 +62,7 @@ class Run:
         self.qat_end = round(self.total * (shares.float + shares.qat) / (whole or 1))
         self.progress = Progress()
         reseed(self.recipe.seed, _SETUP)
+        self.retiled = self.recipe.stages.map and shorten_tiles(model.graph, self.recipe.bat.copies)
         rgr = self.recipe.rgr
         self.rgr = Redirection(model, rgr.strength, rgr.decay, rgr.beta, rgr.alpha)
         self.optimizer: Optimizer | None = None
@@ -88,8 +90,11 @@ class Run:
             model.reference.eval().requires_grad_(False)
             stages.adopt_float_weights(model)
         guessed = model.provenance.calibration in ("batchnorm", "normal")
-        if before == "float" or (guessed and stage != "float"):
+        retiled = self.retiled and not before
+        if before == "float" or (stage != "float" and (guessed or (retiled and not model.provenance.trained))):
             stages.calibrate(model, data, self.recipe.bat.gains)
+        elif retiled:
+            stages.map_to_chip(model, data, self.recipe.bat.gains)
         if stage == "bat":
             self._leave_qat()
         self.progress.entered = stage
