@@ -24,7 +24,7 @@ def summary(model: CompiledModel) -> dict[str, Any]:
     if graph.stage >= Stage.TILED:
         place(graph)
     costs, total = estimate(graph) if graph.stage >= Stage.TILED else ({}, {})
-    layers = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
+    layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
     arrays = len({each.array for layer in graph.every(ArrayLayer) for each in layer.places})
     return {
         "model": provenance.name,

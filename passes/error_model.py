@@ -19,14 +19,15 @@ def weight_noise(layer: Layer, target: Target) -> float:
 def range_cost(layer: Layer, target: Target, input_power: float, input_step: float) -> float:
     """The variance that a weight range of 1 puts on an output: from rounding, programming errors and read noise.
 
-    `input_power` is the mean of the sum of squares over one output's inputs.
+    `input_power` is the mean of the sum of squares over one output's inputs. The ADC's error is left out: its gain
+    follows the sums, so that error does not depend on the range.
     """
     if not layer.weight_quantizer:
         return 0.0
     largest = layer.weight_quantizer.codes[1]
     cost = (layer.weight_quantizer.noise**2 + 1 / (12 * largest**2)) * input_power
     if isinstance(target, AnalogTarget) and layer.source:
-        conversion = (target.noise.read**2 + 1 / 12) / (target.dac.levels[-1] * _copies(layer, target)) ** 2
+        conversion = (target.noise.read / (target.dac.levels[-1] * _copies(layer, target))) ** 2
         pulses = sum(place**2 for place in target.conversion_places(layer.source.bits, layer.source.signed))
         cells = _squared_places(target.cells(layer.weight_quantizer.bits), target.cell.bits)
         cost += conversion * pulses * cells * (layer.blocks(target)[-1].row_tile + 1) * (input_step / largest) ** 2

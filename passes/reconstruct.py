@@ -23,6 +23,7 @@ _BLOCK = 576  # rows that can make up for one another; the work grows with it
 _ITERATIONS = 10
 _STRIP = 48  # rows rounded between two updates of the rest
 _WORTHWHILE = 0.9  # of the squared error
+_NEGLIGIBLE = 0.01**2  # as a share of the output's power
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,15 @@ class _Reconstruction(Sweep):
         step = layer.source.step().item() if layer.source else 0.0
         cost = torch.tensor([range_cost(layer, self.graph.target, each, step) for each in power.tolist()]).view(-1, 1, 1, 1)
         old_steps = quantizer.step().view(groups, 1, -1, 1).cpu()
+        noise = cost - power.view(-1, 1, 1, 1) / (12 * largest**2)
+        before = _error(weights, weights, old_steps, unseen, noise, quantizer)
+        if before <= _NEGLIGIBLE * (weights.square() @ moments.diagonal(0, -1, -2)[..., None]).sum():
+            return
         fitted, ranges = _narrowed(weights, moments, cost, old_steps * largest)
         steps = (ranges / largest).where(ranges > 0, old_steps).log().double().exp().float()
         if quantizer.noise < 1 / largest:
             fitted = _rounded_in_turn(fitted, moments, steps, largest)
-        noise = cost - power.view(-1, 1, 1, 1) / (12 * largest**2)
-        before, after = (_error(weights, *each, unseen, noise, quantizer) for each in ((weights, old_steps), (fitted, steps)))
-        if after < _WORTHWHILE * before:
+        if _error(weights, fitted, steps, unseen, noise, quantizer) < _WORTHWHILE * before:
             layer.set_filters(fitted.transpose(1, 2).flatten(2)[..., : layer.rows].reshape(filters.shape))
             quantizer.log_step.copy_(steps.flatten().log())
 

@@ -17,6 +17,7 @@ from cimc.pipeline.manager import Context, Pass
 
 _STRENGTHS = (0.35, 0.55, 0.8)  # how much of an input channel's size moves into the weights
 _WORTHWHILE = 0.75  # of the estimated squared error
+_NEGLIGIBLE = 0.02**2  # as a share of the output's power; smoothing uses up each channel's headroom for other data
 _SAMPLED_ELEMENTS = 2**18
 _LEAST_POSITIONS = 64
 
@@ -66,7 +67,8 @@ class _Smoothing(Sweep):
         candidates = [torch.ones_like(peaks), *_candidates(peaks, sample, weights)]
         errors = [self._error(quantizer, sample * each, layers, weights, each) for each in candidates]
         best = errors.index(min(errors))
-        quantizer.smoothed = errors[best] < _WORTHWHILE * errors[0]
+        power = sum((sample.square().mean(0) * squares).sum().item() for _, squares in weights)
+        quantizer.smoothed = errors[best] < _WORTHWHILE * errors[0] - _NEGLIGIBLE * power
         if quantizer.smoothed or was_smoothed:
             quantizer.factors.copy_(candidates[best * quantizer.smoothed].view_as(quantizer.factors))
             quantizer.calibrate(inputs)

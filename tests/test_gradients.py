@@ -66,7 +66,7 @@ def sliced_reference(layer, x, weight, input_step, weight_step):
 def test_backward_equals_a_slice_by_slice_reference(kernel_path, input_bits, weight_bits, dac_bits):
     target = small_arrays(noise=QUIET, dac={"bits": dac_bits, "max_pulse": None}, precision={"weight_bits": {"max": 8}})
     x, pins = torch.randn(3, 4, 5, 5), {"*": {"input_bits": input_bits, "weight_bits": weight_bits}}
-    model = cimc.compile(nn.Conv2d(4, 6, 3, padding=1, bias=False), target, data=[x], layers=pins).train()
+    model = cimc.compile(nn.Conv2d(4, 6, 3, padding=1, bias=False), target, data=[x], layers=pins, smooth=False).train()
     (layer,) = layers_of(model)
     x, grad = (1.2 * x).requires_grad_(), torch.randn(3, 6, 5, 5)
     leaves = [x, layer.weight, layer.source.log_step, layer.weight_quantizer.log_step]

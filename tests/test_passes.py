@@ -36,24 +36,24 @@ def test_the_ir_after_each_pass(dumped):
     assert calls(texts["01-canonicalize.ir"])[:3] == ["conv2d", "batch_norm", "aten.relu"]
     assert "lgvr=" in texts["02-sensitivity.diff"] and "input_bits=8 weight_bits=4" in texts["02-sensitivity.ir"]
     # The quantizer between two layers takes the ReLU's place. The add's operands and the output get none.
-    assert " ".join(calls(texts["03-fake-quant.ir"])) == (
+    assert " ".join(calls(texts["04-fake-quant.ir"])) == (
         "quantize conv2d batch_norm aten.relu quantize conv2d batch_norm quantize conv2d batch_norm "
         "aten.add.Tensor aten.relu aten.adaptive_avg_pool2d aten.flatten.using_ints quantize linear"
     )
-    assert "+  %conv1 = cim.conv2d(" in texts["04-lower.diff"]
-    assert "weights=[8x72] kernel=3x3 padding=1x1 bias tiles=5x1" in texts["05-tile.ir"]
-    assert " ".join(calls(texts["06-fold-gains.ir"])) == (
+    assert "+  %conv1 = cim.conv2d(" in texts["07-lower.diff"]
+    assert "weights=[8x72] kernel=3x3 padding=1x1 bias tiles=5x1" in texts["08-tile.ir"]
+    assert " ".join(calls(texts["09-fold-gains.ir"])) == (
         "quantize cim.conv2d aten.relu rescale cim.conv2d cim.conv2d "
         "aten.add.Tensor aten.relu average aten.flatten.using_ints rescale cim.linear"
     )
-    assert "rescale: batch_norm bn1 -> u" in texts["06-fold-gains.ir"] and texts["07-mine.ir"] == "not from cimc"
+    assert "rescale: batch_norm bn1 -> u" in texts["09-fold-gains.ir"] and texts["07-mine.ir"] == "not from cimc"
 
 
 def test_errors_against_float_are_as_measured(dumped):
     module, model, x, texts = dumped
     errors = [float(line.split("\t")[1]) for line in texts["errors.tsv"].splitlines()[1:]]
-    assert errors[:3] == [0, 0, 0] and errors[3] == errors[4] == errors[5] > 0
-    assert errors[6] == pytest.approx(relative_error(model(x), module(x)), abs=1e-5)
+    assert errors[:4] == [0] * 4 and errors[4] > errors[6] == errors[7] == errors[8] > 0
+    assert errors[9] == pytest.approx(relative_error(model(x), module(x)), abs=1e-5)
 
 
 def test_compiling_is_deterministic_and_leaves_the_random_state(dumped):
@@ -157,7 +157,7 @@ def test_pins_from_a_file(tmp_path):
         ({"layers": {"0": {"copies": 49}}}, "tile: 0 is pinned to 49 copies, and an array holds 48"),
         ({"layers": {"0": {"copies": 2}}, "target": "digital"}, "digital has no arrays"),
         (
-            {"target": small_arrays(array={"per_chip": 3, "max_chips": 1})},
+            {"target": small_arrays(array={"per_chip": 3, "max_chips": 1}), "layers": {"*": {"placed": "array"}}},
             "tile: 3 needs 2 arrays, and chipA has 1 left",
         ),
         ({"stop_after": "tiles"}, "did you mean tile"),
@@ -232,7 +232,7 @@ def test_a_backend_refuses_layers_and_adds_verified_passes():
     with pytest.raises(
         CimcError, match="bypass: the graph is not valid: the input of 0 does not come from its quantizer"
     ):
-        cimc.compile(mlp(), with_bypass_at(3), data=data)
+        cimc.compile(mlp(), with_bypass_at(4), data=data)
     with pytest.raises(CimcError, match="bypass: it needs a quantized graph, and this one is canonical"):
         cimc.compile(mlp(), with_bypass_at(1), data=data)
 

@@ -163,6 +163,7 @@ def test_a_probe_measures_angles_and_changes_nothing_but_alpha(task, model):
 
 def test_the_fit_finds_an_alpha_that_is_there(model):
     rgr = cimc.Redirection(model, strength=0.5)
+    rgr.quantizers[-1].smoothed = False
     step, grad = rgr.quantizers[-1].step().detach(), torch.randn(4000)
     steps = 5 * torch.rand(4000)
     seen, wanted = (steps * step, grad), (steps * step, grad * (1 + 0.5 * 0.6 * (steps - steps.round())))

@@ -76,6 +76,6 @@ def zoo_run(
         spread = f"± {score_text(metric, score['std'])} over {score['chips']} chips" * (score["chips"] > 1)
         rows.append([step, score_text(metric, score["mean"]), spread])
     show_table([f"{name} on {result['target']}", metric, ""], rows)
-    distances = (f"{key} {f'{value:.2%} off' if value else 'equal'}" for key, value in result["distances"].items())
+    distances = (f"{key} {f'{100 * value:.2g}% off' if value else 'equal'}" for key, value in result["distances"].items())
     print(f"\nagainst the trainable graph: {', '.join(distances)}")
     print(f"wrote {', '.join([result['build'], *result['pictures']])} in {result['seconds']} s")

@@ -28,7 +28,7 @@ Calibration = Literal["data", "sample", "batchnorm", "normal"]
 # Settings that training changes and that are not tensors. They travel with the state dict.
 _LIVE_FIELDS = (
     *("bits", "signed", "smoothed", "noise", "input_bits", "weight_bits", "bit_aligned"),
-    *("fraction_bits", "input_fraction_bits", "frozen"),
+    *("fraction_bits", "input_fraction_bits", "frozen", "sensitivity"),
 )
 
 

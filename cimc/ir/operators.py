@@ -67,7 +67,7 @@ def any_operator(name: str) -> Any:
 
 def lookup(name: str) -> Callable[..., Any]:
     """The allowed operator of that name; ValueError where there is none."""
-    found = any_operator(name) if name in _SCALAR or name.startswith("aten.") else None
+    found: Any = any_operator(name) if name in _SCALAR or name.startswith("aten.") else None
     if not is_allowed(found):
         raise ValueError(f"{name} is not an allowed operator")
     return found

@@ -128,8 +128,8 @@ class Product:
 
     def rescaled(self, integers: IntegerRescale) -> Tensor:
         multiplier, offset, shift = integers.right_shift_form()
-        tables = (torch.from_numpy(each).to(self.codes.device) for each in (multiplier, np.stack([offset, shift])))
-        return self._output(1, *tables, limits=(integers.low, integers.high))
+        factors, rescale = (torch.from_numpy(each).to(self.codes.device) for each in (multiplier, np.stack([offset, shift])))
+        return self._output(1, factors, rescale, (integers.low, integers.high))
 
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
         """Those of `GainResiduals`."""
@@ -143,9 +143,9 @@ class Product:
     def _places(self) -> list[int]:
         return self.target.pulse_places(self.source.bits, self.source.signed)
 
-    def _output(self, mode: int, *tables: Tensor, limits: tuple[int, int] = (0, 0)) -> Tensor:
+    def _output(self, mode: int, factors: Tensor, rescale: Tensor | None = None, limits: tuple[int, int] = (0, 0)) -> Tensor:
         out = self.units.new_empty(self.shape)
-        self._launch(mode, out, self.bases, self.ids, *tables, limits=limits)
+        self._launch(mode, out, self.bases, self.ids, factors, rescale, limits)
         return out.movedim(-1, -1 - len(self.window.kernel)) + self.poison
 
     def _launch(

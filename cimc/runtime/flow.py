@@ -20,7 +20,7 @@ class Flow:
     def __init__(self, model: onnx.ModelProto, graph: onnx.GraphProto, plan: Plan, run_layer: RunLayer) -> None:
         self.outputs = [each.name for each in graph.output]
         present = {key for node in graph.node for key in _keys(node)}
-        schedule = [stage for each in plan.schedule if (stage := [key for key in each if key in present])]
+        schedule = list(filter(None, ([key for key in stage if key in present] for stage in plan.schedule)))
         if graph is model.graph and not present >= plan.layers.keys():
             raise ValueError("it does not hold the layers of program.json")
         stages = {key: index for index, stage in enumerate(schedule) for key in stage}

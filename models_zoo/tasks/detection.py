@@ -45,7 +45,7 @@ class Detection(Task):
         scenes, truth = _scenes(self.photos, self.digits, 32)
         return (scenes,), truth
 
-    def loss(self, output: Tensor, truth: Any) -> Tensor:  # type: ignore[override]
+    def loss(self, output: Tensor, truth: Any) -> Tensor:
         centres = truth[:, :_CLASSES].sum(1, keepdim=True)
         classes = functional.binary_cross_entropy_with_logits(output[:, :_CLASSES], truth[:, :_CLASSES], reduction="sum")
         return (classes + 2 * ((output - truth)[:, _CLASSES:].abs() * centres).sum()) / centres.sum()

@@ -93,10 +93,10 @@ class _Board:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     examples: dict[str, Any] = field(default_factory=dict)
 
-    def add_chips(self, step: str, model: CompiledModel, **how: Any) -> None:
+    def add_chips(self, step: str, model: CompiledModel, name: engines.EngineName = "torch", **how: Any) -> None:
         def runs() -> Any:
             for seed in list(range(self.chips)) or [None]:  # type: ignore[list-item]
-                with engines.engine(model, seed=seed, **{"name": "torch"} | how) as run:
+                with engines.engine(model, name, seed=seed, **how) as run:
                     yield run
 
         self.add(step, runs(), self.chips)
