@@ -27,7 +27,7 @@ class Study:
     def __init__(self, description, arms):
         parser = argparse.ArgumentParser(description=description.partition("\n")[0])
         parser.add_argument("--data", type=Path, required=True, help="CIFAR-10's training set, as an .npz file")
-        parser.add_argument("--steps", type=int, default=200)
+        parser.add_argument("--steps", type=int, default=125)
         parser.add_argument("--seeds", type=int, default=3)
         parser.add_argument("--only", nargs="+", choices=arms, default=arms)
         self.options = parser.parse_args()

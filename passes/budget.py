@@ -134,5 +134,6 @@ def _harm(
                 x, source = inputs[layer].detach(), sources[layer]
                 signed[source] |= bool(x.min() < 0)
                 add(("input_bits", source), x, grads[len(layers) + index], signed[source])
-                add(("weight_bits", layer), *(layer.as_filters(each).flatten(1) for each in (layer.weight.detach(), grads[index])), True)  # type: ignore[call-arg]
+                filters, grad = (layer.as_filters(each).flatten(1) for each in (layer.weight.detach(), grads[index]))
+                add(("weight_bits", layer), filters, grad, True)
     return harm, signed

@@ -43,7 +43,8 @@ class ReadNoise:
 
 
 def _byte_sums(hashes: np.ndarray) -> np.ndarray:
-    return (sum((hashes >> shift & 255).astype(np.int32) for shift in (0, 8, 16, 24)) - np.int32(510)).astype(np.float32)
+    halves = (hashes & 0x00FF00FF) + (hashes >> 8 & 0x00FF00FF)
+    return ((halves & 0xFFFF) + (halves >> 16)).astype(np.float32) - np.float32(510)
 
 
 def _mix(hashes: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ class UNet(nn.Module):
 class Diffusion(Task):
     name, metric, network = "diffusion", "Fréchet distance", UNet
     options: ClassVar = {"input_bits": 6}
-    recipe: ClassVar = {"epochs": 6}
+    recipe: ClassVar = {"epochs": 6, "bat": {"copies": 6}, "optimizer": {"rate": 0.006}}
     compares_qat, chips = True, 2
 
     def __init__(self, folders: Sequence[Path]) -> None:
@@ -77,7 +77,7 @@ class Diffusion(Task):
         self.judge = CNN().eval()
         self.judge.load_state_dict(load_file(ASSETS / "cnn.safetensors"))
         self.judge.fc2 = nn.ReLU()  # type: ignore[assignment]  # leaves the 64 features before the classes
-        self.real = self._moments(test / 255)
+        self.real = self._moments(self.train / 255)  # as is usual, samples are compared with training images
 
     def draw(self) -> Labelled:
         pictures = pick(64, self.train)[0] / 127.5 - 1
@@ -99,7 +99,7 @@ class Diffusion(Task):
 
     @torch.no_grad()
     def _moments(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.judge(pictures).double()
+        features = torch.cat([self.judge(each) for each in pictures.split(500)]).double()
         return features.mean(0), features.T.cov()
 
 

@@ -41,7 +41,7 @@ class _Unfold(nn.Module):
 class Video(Task):
     name, metric, network = "video", "PSNR in dB", next_frames
     options: ClassVar = {"input_bits": 6}
-    recipe: ClassVar = {"epochs": 6, "optimizer": {"rate": 0.02}}
+    recipe: ClassVar = {"epochs": 6, "bat": {"copies": 6}, "optimizer": {"rate": 0.006}}
     compares_qat = True
 
     def __init__(self, folders: Sequence[Path]) -> None:
