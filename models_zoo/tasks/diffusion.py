@@ -73,7 +73,7 @@ class Diffusion(Task):
     compares_qat, chips = True, 2
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self.train, test = (torch.tensor(np.load(ASSETS / f"fashion-mnist-{split}.npz")["x"]) for split in ("train", "test"))
+        self.train = torch.tensor(np.load(ASSETS / "fashion-mnist-train.npz")["x"])
         self.judge = CNN().eval()
         self.judge.load_state_dict(load_file(ASSETS / "cnn.safetensors"))
         self.judge.fc2 = nn.ReLU()  # type: ignore[assignment]  # leaves the 64 features before the classes
