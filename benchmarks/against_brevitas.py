@@ -70,7 +70,7 @@ def train(model, rate):
 for bits in map(int, study.options.only):
     for seed in range(study.options.seeds):
         model = study.compile("digital", weight_bits=bits, input_bits=bits)
-        study.train(model, seed, {"kl": {"enabled": False}})
+        study.train(model, seed, {})
         study.record(f"W{bits}A{bits}, cimc", **study.score(model))
         torch.manual_seed(seed)
         runs = [train(in_brevitas(bits), rate) for rate in {4: (1e-4, 5e-4), 2: (1e-3, 4e-3)}[bits]]

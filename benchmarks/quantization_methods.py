@@ -22,6 +22,11 @@ ESTIMATORS = {
 }
 
 
+def digital(low, high):
+    widths = {"low": low, "high": high, "max": 8}
+    return target_from({"name": "digital", "precision": {"weight_bits": widths, "input_bits": widths}}, "the benchmark")
+
+
 def mean_widths(model):
     inner = cimc.summary(model)["layers"][1:-1]
     stored = sum(each["weight_bits"] * each["weights"] for each in inner) / sum(each["weights"] for each in inner)
@@ -29,7 +34,7 @@ def mean_widths(model):
 
 
 study = Study(__doc__, ["estimators", "widths"])
-narrow = study.compile("digital", weight_bits=2, input_bits=2)
+narrow = study.compile(digital(2, 2))  # through the target, since widths from options are pinned
 for seed in range(study.options.seeds * ("estimators" in study.options.only)):
     for arm, changes in ESTIMATORS.items():
         log = study.train(model := copy.deepcopy(narrow), seed, BASE | changes)
@@ -40,12 +45,10 @@ for seed in range(study.options.seeds * ("estimators" in study.options.only)):
             figures[key] = statistics.fmean(each[key] for each in log)
         study.record(f"W2A2, {arm}", **study.score(model), **figures, **mean_widths(model))
 if "widths" in study.options.only:
-    widths = {"low": 2, "high": 4, "max": 8}
-    mixed = target_from({"name": "mixed", "precision": {"weight_bits": widths, "input_bits": widths}}, "mixed")
     median = statistics.median(each["lgvr"] for each in cimc.summary(narrow)["layers"][1:-1])
     plans = {"LGVR, 2 or 4 bits": {"threshold": median}, "uniform, 3 bits": {"weight_bits": 3, "input_bits": 3}}
     for arm, options in plans.items():
-        start = study.compile(mixed, **options)
+        start = study.compile(digital(2, 4), **options)
         for seed in range(study.options.seeds):
             study.train(model := copy.deepcopy(start), seed, BASE)
             study.record(arm, **study.score(model), **mean_widths(model))

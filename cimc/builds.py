@@ -6,6 +6,10 @@ from typing import Any
 
 from safetensors.torch import load, save
 
+import zlib
+import torch
+from collections.abc import Iterator
+from contextlib import contextmanager
 from cimc.backends.registry import backend_for
 from cimc import measurements
 from cimc.backends import Backend, find_backend
@@ -31,7 +35,7 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
     folder = Path(folder)
     owned = check_destination(folder, force or model.provenance.trained)
     _check_exportable(model)
-    with replacing(folder, owned if model.provenance.trained else [*owned, TRAINING]) as fresh, evaluating(model):
+    with replacing(folder, owned if model.provenance.trained else [*owned, TRAINING]) as fresh, evaluating(model), _on_cpu(model):
         backend_of(model).emit(model, fresh)
         record = {
             "target": model.graph.target.model_dump(mode="json"),
@@ -40,7 +44,8 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
         }
         for name, graph in (("graph", model.graph), ("float", model.reference)):
             record[name], tensors = dump_graph(graph)
-            (fresh / f"{name}.safetensors").write_bytes(save(tensors))
+            (fresh / f"{name}.safetensors").write_bytes(content := save(tensors))
+            record[name]["crc32"] = zlib.crc32(content)
         write_record(fresh / "graph.json", record)
         written = summary(model) | {"files": sorted([*(each.name for each in fresh.iterdir()), "summary.json"])}
         write_record(fresh / "summary.json", written)
@@ -51,13 +56,14 @@ def load_build(folder: str | Path) -> CompiledModel:
     """The compiled model of a build, in eval mode. It needs neither the model's code nor its file."""
     folder = Path(folder)
     record = read_record(folder / "graph.json")
-    tensors = {}
+    tensors, sums = {}, {}
     for name in ("graph", "float"):
         with reading(folder / f"{name}.safetensors"):
-            tensors[name] = {
-                key: each.clone() for key, each in load((folder / f"{name}.safetensors").read_bytes()).items()
-            }
+            content = (folder / f"{name}.safetensors").read_bytes()
+            tensors[name], sums[name] = {key: each.clone() for key, each in load(content).items()}, zlib.crc32(content)
     with reading(folder / "graph.json"):
+        for name in (each for each in sums if sums[each] != record[each]["crc32"]):
+            raise CimcError(f"{folder / name}.safetensors is damaged, or belongs to another build", "restore the folder from a copy")
         target = target_from(record["target"], str(folder / "graph.json"))
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
         return CompiledModel(
@@ -94,6 +100,16 @@ def check_destination(folder: Path, force: bool) -> list[str]:
                 f"{folder} holds a trained model", "choose another folder with -o, or replace it with --force"
             )
         return [*old["files"], measurements.FILE]
+
+
+@contextmanager
+def _on_cpu(model: CompiledModel) -> Iterator[None]:
+    device = next(model.parameters(), torch.zeros(0)).device
+    try:
+        model.cpu()
+        yield
+    finally:
+        model.to(device)
 
 
 def _check_exportable(model: CompiledModel) -> None:

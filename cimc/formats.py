@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from cimc.errors import CimcError, first_line
 
 FORMAT = 1
+_DAMAGE = OSError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError, AssertionError, SafetensorError
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise CimcError(f"{path} is missing", "give the folder that cimc compile wrote, or " + hint) from error
-    except (OSError, LookupError, TypeError, ValueError, AttributeError, RecursionError, SafetensorError) as error:
+    except _DAMAGE as error:
         raise CimcError(f"{path} is damaged: {first_line(error)}", hint) from error
 
 

@@ -5,7 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+import math
+from typing import Any
 from cimc.errors import CimcError
+
+_MOST_ELEMENTS = 2**31
 
 
 class InputSpec(BaseModel):
@@ -17,6 +21,10 @@ class InputSpec(BaseModel):
     dtype: str = "float32"
     shape: tuple[int, ...]
     free: dict[int, tuple[int, int | None]] = {}  # axis -> least and greatest size; other axes are fixed
+
+    def model_post_init(self, _: Any) -> None:
+        if math.prod(self.shape) > _MOST_ELEMENTS:
+            raise CimcError(f"input {self.name} has shape {list(self.shape)}, more than 2^31 values", "give one sample's shape")
 
     def pattern(self) -> str:
         """The shape, with `?` for a free axis."""

@@ -99,6 +99,9 @@ class Budget(Pass):
                 raise CimcError(f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital")
             give(best[2], best[1])
             open_to |= {choice: options(choice) for choice in members if set(members[choice]) & set(members[best[2]])}
+        for choice, bits in widths.items():  # pinned, so that training keeps within the budget
+            for layer in members[choice]:
+                layer.pins = layer.pins.model_copy(update={choice[0]: bits})
 
 
 @torch.enable_grad()

@@ -10,7 +10,7 @@ from torch.nn import functional
 from collections.abc import Iterator
 from contextlib import contextmanager
 from cimc.ir.graph import Graph, Stage
-from cimc.ops.layer import Layer
+from cimc.ops.layer import Layer, Pins
 from cimc.passes.overrides import Rules, apply_rules, check_width
 from cimc.pipeline.manager import Context, Pass
 from cimc.target import Widths
@@ -29,7 +29,7 @@ class Sensitivity(Pass):
     needs, leaves = Stage.CANONICAL, Stage.PLANNED
 
     threshold: float = 1.0
-    input_bits: int | None = None  # for every layer but the first and the last, in place of LGVR's choice
+    input_bits: int | None = None  # pinned for every layer but the first and the last
     weight_bits: int | None = None
     widest_last: bool = True
     rules: Rules = ()
@@ -40,25 +40,23 @@ class Sensitivity(Pass):
         for name in ("input_bits", "weight_bits"):
             if getattr(self, name) is not None:
                 check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)
+        for layer in layers[1 : len(layers) - self.widest_last]:
+            layer.pins = Pins(input_bits=self.input_bits, weight_bits=self.weight_bits)
         apply_rules(self.rules, layers, graph.target)
         for layer, ratio in zip(layers, _variance_ratios(graph, layers, context), strict=True):
             layer.sensitivity = ratio
             layer.reason = "kept digital by the user" if layer.pins.placed == "digital" else self.refusal(layer) or ""
             if not layer.reason:
                 widest = layer is layers[0] or (self.widest_last and layer is layers[-1])
-                layer.input_bits = self._width(
-                    precision.input_bits, ratio, widest, self.input_bits, layer.pins.input_bits
-                )
-                layer.weight_bits = self._width(
-                    precision.weight_bits, ratio, widest, self.weight_bits, layer.pins.weight_bits
-                )
+                layer.input_bits = self._width(precision.input_bits, ratio, widest, layer.pins.input_bits)
+                layer.weight_bits = self._width(precision.weight_bits, ratio, widest, layer.pins.weight_bits)
 
     def _width(
-        self, widths: Widths, ratio: float, widest: bool, uniform: int | None, pinned: int | str | None
+        self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None
     ) -> int | None:
         if pinned:
             return pinned if isinstance(pinned, int) else None
-        return widths.max if widest else uniform or (widths.high if ratio >= self.threshold else widths.low)
+        return widths.max if widest else widths.high if ratio >= self.threshold else widths.low
 
 
 @torch.enable_grad()

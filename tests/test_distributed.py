@@ -24,7 +24,7 @@ torch.manual_seed(0)
 module = mlp()
 torch.manual_seed(rank + 1)
 data = [((torch.randn(32, 12) * 5 if rank else torch.rand(32, 12)), torch.randint(4, (32,))) for _ in range(3)]
-model = cimc.compile(module, "chipA", data=data, input_bits=3 + rank)
+model = cimc.compile(module, "chipA", data=data, threshold=99 * rank)
 wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.Adam(model.parameters())
 for stage in (lambda: None, lambda: cimc.start_qat(model), lambda: cimc.map_to_chip(model, data)):
     stage()
@@ -52,7 +52,7 @@ def test_ranks_that_calibrate_on_different_batches_end_the_same(cli, tmp_path):
     torchrun("script.py", ROOT / "tests")
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
-    assert first[2] == second[2] and first[2]["layers"][1]["input_bits"] > 3
+    assert first[2] == second[2] and first[2]["layers"][1]["input_bits"] > 6
 
 
 def test_commands_share_batches_and_trials(cli):

@@ -13,6 +13,7 @@ import torch
 from support import mlp
 
 import cimc
+from pathlib import Path
 from cimc import CimcError
 from cimc.testing import Conformance
 
@@ -31,7 +32,8 @@ class TestIsaac(Conformance):
 @has_isaac
 def test_the_example_adds_a_pass_a_file_and_a_board_in_another_process(cli):
     torch.save(mlp(), "model.pt")
-    status, out, _ = cli("compile", "model.pt", "--target", "isaac", "--weight-bits", "5", "-o", "b", "--json")
+    Path("odd.toml").write_text('base = "isaac"\n[precision.weight_bits]\nlow = 5\nhigh = 5\n')
+    status, out, _ = cli("compile", "model.pt", "--target", "odd.toml", "-o", "b", "--json")
     summary = json.loads(out)
     assert status == 0 and summary["layers"][1]["weight_bits"] == 6 and "arrays.bin" in summary["files"]
     assert cli("verify", "b")[:2] == (0, "all 11 tiles on 11 arrays answer as they should\n")

@@ -126,7 +126,7 @@ def test_the_range_is_a_moving_average():
 
 def test_the_closed_loop_widens_after_its_patience_and_the_export_follows(task, tmp_path):
     target = chip(precision={"weight_bits": {"max": 5}})
-    model = cimc.compile(task[0], target, data=task[1], layers={"0": {"input_bits": 3, "weight_bits": 3}}, input_bits=4)
+    model = cimc.compile(task[0], target, data=task[1], layers={"0": {"input_bits": 3, "weight_bits": 3}}, threshold=99)
     rgr = cimc.Redirection(model)
     loop, planned = cimc.KLLoop(model, task[1], threshold=1e-9, patience=2, redirection=rgr), [(3, 3), (4, 4), (8, 5)]
     schedule = cimc.ProgressiveSchedule(model, 1)
@@ -309,3 +309,9 @@ def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, mon
     cimc.train(start, task[1], recipe, build=tmp_path, resume=True)
     assert torch.equal(start(task[1][0][0]), model(task[1][0][0]))
     assert_engines_equal(start, tmp_path, task[1][0][0])
+
+
+def test_widths_from_options_outlast_the_closed_loop(task):
+    model = cimc.compile(task[0], "digital", data=task[1], weight_bits=2, input_bits=3)
+    cimc.train(model, task[1], {"epochs": 3, "kl": {"threshold": 1e-9, "patience": 1}})
+    assert widths(model)[1] == (3, 2)

@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _one_value_each(words: list[str]) -> list[str]:
     """`--data a b` as `--data a --data b`, which the parser takes. MODEL or BUILD must then come first."""
-    if len(words) < 2 or words[1].startswith("-"):
+    if len(words) < 2 or (words[1].startswith("-") and words[0] != "bench"):
         return words
     spelled, option = list[str](), ""
     for word in words:

@@ -23,6 +23,7 @@ from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale
 
 OPSET = 21
+_MOST_BYTES = 2e9  # a protobuf message ends at 2^31
 _OPAQUE = "ai.cimc.opaque"
 
 # Writes the nodes of one op, given its key and its input's name, and returns its output's name.
@@ -60,6 +61,8 @@ def _opaque(key: str, inputs: tuple[Tensor, ...], shape: Any) -> Tensor:
 
 def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
     """An eval-mode model as ONNX, where `expand` writes each array layer, quantizer, rescale and quantized weight."""
+    if (size := _stored_bytes(model.graph)) > _MOST_BYTES:
+        raise CimcError(f"model.onnx would take {size / 1e9:.1f} GB, and ONNX ends at 2", "compile the model in parts")
     proto = _traced(model)
     nodes = []
     for index, node in enumerate(proto.graph.node):
@@ -88,6 +91,15 @@ def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
     proto.opset_import.extend(imports)
     proto.producer_name, proto.producer_version = "cimc", ""
     return proto
+
+
+def _stored_bytes(graph: Graph) -> float:
+    sizes: dict[Tensor, float] = dict.fromkeys(graph.parameters(), 4)
+    for layer in graph.every(Layer):
+        if layer.weight_quantizer:
+            bits = layer.weight_quantizer.bits
+            sizes[layer.weight] = layer.target.cells(bits) if isinstance(layer, ArrayLayer) else bits / 8
+    return sum(each.numel() * size for each, size in sizes.items())
 
 
 def smoothed(op: Builder, quantizer: Quantizer, x: str) -> str:

@@ -56,7 +56,7 @@ def _read(path: Path) -> Any:
         )
     try:
         return load_numpy(path)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, MemoryError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise CimcError(
             f"cannot read its arrays: {first_line(error)}", "save it again, with plain numeric arrays of one shape each"
         ) from None

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 SLACK = 64  # elements after the codes: the C kernel reads whole vectors
+_LARGEST = 2**20
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class Window:
     dilation: tuple[int, ...] = ()
     padding: tuple[int, ...] = ()  # zeros on both sides
     groups: int = 1
+
+    def __post_init__(self) -> None:
+        """Windows come from files too, and the kernels follow their addresses unchecked."""
+        axes = self.kernel, self.stride, self.dilation, tuple(each + 1 for each in self.padding)
+        if len(set(map(len, axes))) > 1 or not all(1 <= size <= _LARGEST for each in (*axes, [self.groups]) for size in each):
+            raise ValueError(f"{self} is not a convolution's geometry")
 
     def positions(self, space: Sequence[int]) -> list[int]:
         """The output's spatial sizes."""

@@ -63,7 +63,7 @@ def _layout(blocks: tuple[Block, ...], rows: int, weight_bits: int, target: Anal
     return _Layout(*(torch.from_numpy(np.ascontiguousarray(each)).to(device) for each in values))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def _addresses(batch: int, space: tuple[int, ...], channels: int, window: Window, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     bases, offsets, _ = addresses(batch, space, channels, window)
     return torch.from_numpy(bases).to(device), torch.arange(len(bases), device=device), torch.from_numpy(offsets).to(device)

@@ -11,7 +11,7 @@ from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.ranges import channel_ranges, tensor_range
 from cimc.ops.rounding import RoundToSteps
-from cimc.target import code_range
+from cimc.target import Bits, code_range
 
 _LOG_LIMIT = 40.0  # products of two steps stay inside float32
 _TRACKED = 2**16  # elements of a batch that the moving average looks at
@@ -29,7 +29,7 @@ class Quantizer(Op):
 
     name: str
     log_step: nn.Parameter
-    bits: int
+    bits: Bits
     signed: bool = True
     rectified: bool = False  # a ReLU comes before it or was absorbed, so it is unsigned whatever the data
     feeds_host: bool = False  # float operators read its output, not layers alone
