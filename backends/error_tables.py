@@ -3,6 +3,8 @@
 import csv
 from pathlib import Path
 
+import math
+import re
 from cimc.errors import CimcError
 from cimc.settings import read_text
 
@@ -17,8 +19,8 @@ def read_error_table(path: Path) -> list[list[float]]:
         raise CimcError(f"{path} has no header with conductance and sigma", _HINT)
     delimiter = max(",;\t", key=lines[start].count)
     header, *rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    names = [cell.strip().lower().partition(" ")[0] for cell in header]  # a unit may follow the name
-    if any(names.count(name) != 1 for name in ("conductance", "sigma")) or names.count("mean") > 1:
+    names = [re.split(r"[^a-z]", cell.strip().lower())[0] for cell in header]  # a unit may follow the name
+    if sorted(filter(None, names)) not in (["conductance", "sigma"], ["conductance", "mean", "sigma"]):
         raise CimcError(f"{path}, line {start + 1}: the columns are {', '.join(header)}", _HINT)
     points = {}
     for number, cells in enumerate(rows, start + 2):
@@ -28,7 +30,7 @@ def read_error_table(path: Path) -> list[list[float]]:
         try:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise ValueError
-            conductance, *errors = (float(named[name].replace("−", "-")) for name in ("conductance", "sigma", "mean"))
+            conductance, *errors = (_number(named[name], delimiter) for name in ("conductance", "sigma", "mean"))
         except ValueError:
             raise CimcError(f"{path}, line {number}: cannot read {delimiter.join(cells)}", "give one plain number a column, with a decimal point") from None
         if conductance in points:
@@ -37,3 +39,11 @@ def read_error_table(path: Path) -> list[list[float]]:
     if not max(points, default=0) > 0:
         raise CimcError(f"{path} has no conductance above 0", _HINT)
     return [[each / max(points) for each in (conductance, *errors)] for conductance, errors in sorted(points.items())]
+
+
+def _number(text: str, delimiter: str) -> float:
+    """Spreadsheets that separate cells by semicolons write decimal commas."""
+    value = float((text.replace(",", ".") if delimiter == ";" else text).replace("−", "-"))
+    if not math.isfinite(value):
+        raise ValueError(text)
+    return value

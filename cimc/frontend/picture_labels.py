@@ -13,7 +13,7 @@ def listed_pictures(folder: Path, classes: Sequence[str]) -> list[tuple[Path, in
     if table is None:
         return None
     numbers, found = {name.casefold(): number for number, name in enumerate(classes)}, []
-    for row in read_rows(table):
+    for row in read_rows(table, [("file",), ("filename",), ("path",), ("image",)]):
         file = folder / row.texts[0].strip().replace("\\", "/")
         if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
             raise CimcError(f"{row.place}: {row.texts[0]} is not a file in {folder}", "give paths from that folder")

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from collections.abc import Sequence
 from cimc.settings import read_text
 from cimc.errors import CimcError
 
@@ -32,15 +33,15 @@ class Row:
     label: str | None
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The samples of a table, or the lines of a TXT file."""
+def read_rows(path: Path, columns: Sequence[tuple[str, ...]] = _TEXT_COLUMNS) -> list[Row]:
+    """The samples of a table, whose texts stand in the first of `columns` that it has; or the lines of a TXT file."""
     text = read_text(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     tabbed_header = bool(lines) and "\t" in lines[0][1] and _is_header(lines[0][1].split("\t"))
     if path.suffix.lower() == ".txt" and not tabbed_header:  # spreadsheets save TSV as .txt
         rows = [Row(f"{path}, line {number}", (line.strip(),), None) for number, line in lines]
     else:
-        rows = _table_rows(path, _cells(path, text, lines))
+        rows = _table_rows(path, _cells(path, text, lines), columns)
     if not rows:
         raise CimcError(f"{path} holds no text", "give a file with one sample on each line")
     return rows
@@ -78,7 +79,7 @@ def _unquote(cell: str, always: bool) -> str:
     return quoted[1].replace('""', '"') if quoted and (always or '""' in quoted[1]) else cell
 
 
-def _table_rows(path: Path, table: list[tuple[int, list[str]]]) -> list[Row]:
+def _table_rows(path: Path, table: list[tuple[int, list[str]]], columns: Sequence[tuple[str, ...]]) -> list[Row]:
     if not table:
         return []
     start = next((index for index, (_, cells) in enumerate(table[:10]) if _is_header(cells)), None)
@@ -89,7 +90,7 @@ def _table_rows(path: Path, table: list[tuple[int, list[str]]]) -> list[Row]:
         raise CimcError(f"{path} has two columns named {repeated[0]}", "keep one of them")
     label = next((name for name in _LABEL_COLUMNS if name in header), None)
     others = tuple(name for name in header if name != label and name not in _ROW_NUMBER_COLUMNS)
-    texts = next((names for names in _TEXT_COLUMNS if set(names) <= set(header)), others if len(others) == 1 else ())
+    texts = next((names for names in columns if set(names) <= set(header)), others if len(others) == 1 else ())
     if not texts:
         raise CimcError(f"{path}: cannot tell which of the columns {', '.join(header)} is the text", _HEADER_HINT)
     if label is None and (unread := [name for name in others if name not in texts]):

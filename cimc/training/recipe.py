@@ -117,6 +117,8 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
         values, source = dict(recipe), "recipe"
     elif Path(recipe).suffix.lower() == ".toml" or (Path(recipe).is_file() and recipe not in built_in_recipes()):
         values, source = read_toml(Path(recipe)), str(recipe)
+        if not values:
+            raise CimcError(f"{recipe} is empty", "give it a setting, such as epochs = 4, or leave out --recipe")
     else:
         return _built_in(str(recipe))
     return _built_in(str(values.pop("base", "default"))).changed(values, source)
