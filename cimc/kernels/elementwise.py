@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels import library
 
 _SPAN = 8192  # elements a task, where there is one step
@@ -39,6 +40,14 @@ def quantize_backward(
     sums = np.zeros(len(by_span), np.float32)
     _call("quantize_backward", (*[c_void_p] * 4, c_float), x, grad, out, sums, slope, by_span, x.size, span, low, high, threads)
     return sums.reshape(steps.shape) if steps.ndim else np.array(sums.sum(dtype=np.float64), np.float32)
+
+
+def rescale(x: np.ndarray, out: np.ndarray, per_unit: float, integers: IntegerRescale, step: float, threads: int) -> None:
+    """For values whose channels come last: round `x * per_unit`, rescale that, and multiply by `step`."""
+    repeats = max(1, _SPAN // 16 // len(integers.shift))  # so that the loop over channels is long
+    tables = [np.tile(each.ravel(), repeats) for each in integers.right_shift_form()]
+    call = library.function("rescale", *[c_void_p] * 5, c_int64, c_int64, c_float, c_int64, c_int64, c_float, c_int64)
+    call(*(each.ctypes.data for each in (x, out, *tables)), x.size, len(tables[0]), per_unit, integers.low, integers.high, step, threads)
 
 
 def _spans(x: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, int]:

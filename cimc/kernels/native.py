@@ -30,7 +30,7 @@ class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int64) for name in _INTEGERS.split()),
-        *((name, ctypes.c_double) for name in ("cell_unit", "read_step")),
+        *((name, ctypes.c_double) for name in ("cell_unit", "read_step", "out_step")),
     )
 
 
@@ -46,10 +46,10 @@ def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadN
     return out
 
 
-def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int) -> np.ndarray:
-    out = np.empty((len(patches.bases), arrays.columns), np.int32)
+def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float) -> np.ndarray:
+    out = np.empty((len(patches.bases), arrays.columns), np.float32 if step else np.int32)
     multiplier, offset, shift = rescale.right_shift_form()
-    tables = {"factors": _with_slack(multiplier, np.int32), "offset": offset, "shift": shift}
+    tables = {"factors": _with_slack(multiplier, np.int32), "offset": offset, "shift": shift, "out_step": step}
     _run(arrays, patches, noise, threads, mode=_RESCALED, out=out, out_low=rescale.low, out_high=rescale.high, **tables)
     return out
 

@@ -17,11 +17,12 @@ def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadN
     return portable.weighted(arrays, patches, factors, noise)
 
 
-def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int) -> np.ndarray:
-    """int32 [position, column]: the tiles' accumulators after `rescale`."""
+def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float = 0) -> np.ndarray:
+    """int32 [position, column]: the tiles' accumulators after `rescale`. With `step`, float32 and times that."""
     if _native(patches):
-        return native.rescaled(arrays, patches, rescale, noise, threads)
-    return portable.rescaled(arrays, patches, rescale, noise)
+        return native.rescaled(arrays, patches, rescale, noise, threads, step)
+    integers = portable.rescaled(arrays, patches, rescale, noise)
+    return integers.astype(np.float32) * np.float32(step) if step else integers
 
 
 def accumulated(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int) -> np.ndarray:

@@ -91,11 +91,11 @@ class ArrayLayer(Layer):
             return self.in_float(x)
         arrays, noise = self._programmed(self.weight_codes(), None)
         if on_gpu := self._on_gpu(x):
-            integers = on_gpu.adopt(arrays, noise).rescaled(self.integers())
+            exact = on_gpu.adopt(arrays, noise).rescaled(self.integers()) * self.rescale.step()
         else:
             patches = self.patches(x)
-            integers = self._as_output(product.rescaled(arrays, patches, self.integers(), noise, _threads()), patches, x.device)
-        exact = integers * self.rescale.step()
+            rows = product.rescaled(arrays, patches, self.integers(), noise, _threads(), self.rescale.step())
+            exact = self._as_output(rows, patches, x.device)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def in_float(self, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cimc.kernels import elementwise
 from cimc.errors import CimcError
 from cimc.kernels.arrays import IntegerRescale
 from cimc.ops.base import Op
@@ -77,11 +78,19 @@ class Rescale(Op):
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
             return self.in_float(x)
-        integers = (x.detach().float() * 2.0 ** (self.input_fraction_bits or 0)).round_().clamp_(-(2.0**30), 2.0**30)
-        if (axis := self.channel_axis(x.ndim)) is not None:
-            integers = integers.movedim(axis, -1)
-        exact = torch.from_numpy(self.own_integers().apply(integers.int().cpu().numpy()[None])).to(x.device)
-        exact = (exact if axis is None else exact.movedim(-1, axis)) * self.step()
+        axis, per_unit, integers = self.channel_axis(x.ndim), 2.0 ** (self.input_fraction_bits or 0), self.own_integers()
+        if axis is None:  # any axis will do, so take the one that lies last in memory
+            axis = 1 if x.ndim > 2 and not x.is_contiguous() else -1
+        values = x.detach().float().movedim(axis, -1).contiguous()
+        if len(integers.shift) not in (1, values.shape[-1:].numel()):
+            raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
+        if values.is_cpu and elementwise.available():
+            exact = torch.empty_like(values)
+            elementwise.rescale(values.numpy(), exact.numpy(), per_unit, integers, self.step(), torch.get_num_threads())
+        else:
+            whole = (values * per_unit).round_().clamp_(-(2.0**30), 2.0**30).int().cpu().numpy()
+            exact = torch.from_numpy(integers.apply(whole[None])).to(x.device) * self.step()
+        exact = exact.movedim(-1, axis)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def chain(self) -> str:

@@ -35,6 +35,7 @@ typedef struct {
     int64_t plain; /* whether the places are positive, and the tiles have no errors or offsets after their sums */
     int64_t adc_low, adc_high, out_low, out_high, seed, threads;
     double cell_unit, read_step;
+    double out_step; /* where not 0, a rescaled result is written as a float of this many units */
 } Job;
 
 #define BLOCK 12 /* positions at a time; every register tile's height divides it */

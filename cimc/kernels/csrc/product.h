@@ -237,9 +237,12 @@ TARGET static void NAME(write)(const Job *job, int64_t first, const void *totals
         const int64_t *restrict total = (const int64_t *)totals + p * (columns + 16);
         const int64_t *restrict offset = job->offset, *restrict shift = job->shift;
         int32_t *restrict out = (int32_t *)job->out + (first + p) * columns;
+        const float step = (float)job->out_step;
         for (int64_t n = 0; n < columns; n++) {
-            int64_t value = (total[n] + offset[n]) >> shift[n];
-            out[n] = (int32_t)(value < low ? low : value > high ? high : value);
+            const int64_t value = (total[n] + offset[n]) >> shift[n];
+            union { int32_t whole; float real; } result = {(int32_t)(value < low ? low : value > high ? high : value)};
+            if (step) result.real = (float)result.whole * step;
+            out[n] = result.whole;
         }
     }
 }
