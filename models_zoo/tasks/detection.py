@@ -33,7 +33,7 @@ def detector() -> nn.Module:
 
 class Detection(Task):
     name, metric, network = "detection", "mAP at an IoU of 0.5", detector
-    recipe: ClassVar = {"epochs": 6, "distillation": {"weight": 0.0}, "optimizer": {"rate": 0.006}}
+    recipe: ClassVar = {"epochs": 6, "distillation": {"weight": 0.5}, "bat": {"copies": 6}}
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.photos, unseen = photos(folders, 2 * _SIZE)
