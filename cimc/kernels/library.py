@@ -52,5 +52,6 @@ def function(name: str, *arguments: Any) -> Any:
 
 
 def default_threads() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """OpenMP's own choice: the cores that this process may use, or what `OMP_NUM_THREADS` or torch has set."""
+    library = _library()
+    return library.omp_get_max_threads() if library and hasattr(library, "omp_get_max_threads") else 1
