@@ -22,7 +22,7 @@ MODELS = {
     "google/vit-base-patch16-224": [],
     "openai/whisper-tiny": [],
     "google-t5/t5-small": [],
-    "facebook/detr-resnet-50": ["pixel_values=1,3,320,320"],
+    "facebook/detr-resnet-50": ["pixel_values=1,3,256,256"],
 }
 
 for name in sys.argv[1:] or MODELS:
