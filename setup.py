@@ -14,7 +14,14 @@ setup(
             sources=["cimc/kernels/csrc/fused.c"],
             depends=[f"cimc/kernels/csrc/{name}.h" for name in ("product", "elementwise")],
             # A fused multiply-add rounds once where the other engines round twice.
-            extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", *threads],
+            extra_compile_args=[
+                "-O3",
+                "-ffp-contract=off",
+                "-fno-math-errno",
+                "-fno-trapping-math",
+                "-fwrapv",
+                *threads,
+            ],
             extra_link_args=threads,
             optional=True,
         )

@@ -57,4 +57,6 @@ class Backend:
         except CimcError:
             raise
         except Exception as error:  # a driver may raise anything
-            raise CimcError(f"the driver of {self.target.name} did not start: {first_line(error)}", "check the board and its link") from error
+            raise CimcError(
+                f"the driver of {self.target.name} did not start: {first_line(error)}", "check the board and its link"
+            ) from error

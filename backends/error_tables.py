@@ -1,10 +1,10 @@
 """A device's measured errors, from a CSV file."""
 
 import csv
-from pathlib import Path
-
 import math
 import re
+from pathlib import Path
+
 from cimc.errors import CimcError
 from cimc.settings import read_text
 
@@ -14,7 +14,9 @@ _HINT = "give the columns conductance, sigma and optionally mean, in one unit, w
 def read_error_table(path: Path) -> list[list[float]]:
     """Conductance, sigma and mean error, as shares of the greatest conductance in the file."""
     lines = read_text(path).splitlines()
-    start = next((number for number, line in enumerate(lines) if "conductance" in line.lower() and "sigma" in line.lower()), None)
+    start = next(
+        (number for number, line in enumerate(lines) if "conductance" in line.lower() and "sigma" in line.lower()), None
+    )
     if start is None:
         raise CimcError(f"{path} has no header with conductance and sigma", _HINT)
     delimiter = max(",;\t", key=lines[start].count)
@@ -32,7 +34,10 @@ def read_error_table(path: Path) -> list[list[float]]:
                 raise ValueError
             conductance, *errors = (_number(named[name], delimiter) for name in ("conductance", "sigma", "mean"))
         except ValueError:
-            raise CimcError(f"{path}, line {number}: cannot read {delimiter.join(cells)}", "give one plain number a column, with a decimal point") from None
+            raise CimcError(
+                f"{path}, line {number}: cannot read {delimiter.join(cells)}",
+                "give one plain number a column, with a decimal point",
+            ) from None
         if conductance in points:
             raise CimcError(f"{path}, line {number}: the conductance {conductance:g} stands twice", _HINT)
         points[conductance] = errors

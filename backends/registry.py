@@ -5,11 +5,11 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from cimc.backends.error_tables import read_error_table
-from cimc.kernels.devices import device_model
 from cimc.backends.base import Backend
 from cimc.backends.digital import DigitalBackend
+from cimc.backends.error_tables import read_error_table
 from cimc.errors import CimcError, first_line, suggest
+from cimc.kernels.devices import device_model
 from cimc.settings import merged, read_toml
 from cimc.target import AnalogTarget, Target, target_from
 
@@ -64,7 +64,9 @@ def _from_file(path: Path) -> Backend:
     if isinstance(device := values.get("device"), dict) and isinstance(device.get("table"), str):
         device |= {"model": device.get("model", "table"), "table": read_error_table(path.parent / device["table"])}
     base = _named(str(values.pop("base"))) if "base" in values else None
-    target = target_from(merged(base.target.model_dump(mode="json", exclude={"description"}), values) if base else values, str(path))
+    target = target_from(
+        merged(base.target.model_dump(mode="json", exclude={"description"}), values) if base else values, str(path)
+    )
     if isinstance(target, AnalogTarget):
         device_model(target.device.model)
     return replace(base, target=target) if base else find_backend(target)

@@ -1,6 +1,6 @@
 """What each part of training buys on chipA, with its 4-bit ADC and with a 3-bit one, at equal steps.
 
-    python benchmarks/ablation.py --data cifar10-train.npz
+python benchmarks/ablation.py --data cifar10-train.npz
 """
 
 import copy

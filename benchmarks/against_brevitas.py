@@ -40,7 +40,9 @@ def in_brevitas(bits):
         if isinstance(layer, nn.Linear):
             twin = qnn.QuantLinear(layer.in_features, layer.out_features, **settings)
         else:
-            twin = qnn.QuantConv2d(layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride, layer.padding, **settings)
+            twin = qnn.QuantConv2d(
+                layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride, layer.padding, **settings
+            )
         twin.weight.data.copy_(layer.weight)
         model.set_submodule(name, twin)
     with torch.no_grad(), calibration_mode(model):

@@ -1,6 +1,6 @@
 """Count the outputs of a build that differ between the trainable graph, the runtime and stock ONNX Runtime.
 
-    python benchmarks/exactness.py BUILD --data FILE
+python benchmarks/exactness.py BUILD --data FILE
 """
 
 import argparse

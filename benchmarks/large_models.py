@@ -36,5 +36,8 @@ for name in sys.argv[1:] or MODELS:
         batch = model.signature.flatten(*example_call(source.module, source.inputs, None))
         found = distances(model, Path(folder), batch)
     print(f"{name}: {summary['macs_on_arrays']:.2%} of the products with fixed weights on {summary['arrays']} arrays")
-    print(f"  compiled in {seconds:.0f} s, peak {peak:.1f} GB so far; from the graph:", {k: f"{v:.2%}" for k, v in found.items()})
+    print(
+        f"  compiled in {seconds:.0f} s, peak {peak:.1f} GB so far; from the graph:",
+        {k: f"{v:.2%}" for k, v in found.items()},
+    )
     print("  on the host:", sorted({(each["op"], each["reason"]) for each in summary["host_products"]}))

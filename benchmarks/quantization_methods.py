@@ -30,7 +30,9 @@ def digital(low, high):
 def mean_widths(model):
     inner = cimc.summary(model)["layers"][1:-1]
     stored = sum(each["weight_bits"] * each["weights"] for each in inner) / sum(each["weights"] for each in inner)
-    return {name: statistics.fmean(each[name] for each in inner) for name in ("input_bits", "weight_bits")} | {"bits a weight": stored}
+    return {name: statistics.fmean(each[name] for each in inner) for name in ("input_bits", "weight_bits")} | {
+        "bits a weight": stored
+    }
 
 
 study = Study(__doc__, ["estimators", "widths"])

@@ -1,6 +1,6 @@
 """Memory of a training step, and compile time and memory as models grow. Each figure has a process of its own.
 
-    python benchmarks/scaling.py
+python benchmarks/scaling.py
 """
 
 import multiprocessing

@@ -34,4 +34,8 @@ for name, rgr in (("STE", {"strength": 0.0}), ("RGR", {"probe_every": 10})):
         goal = 1.1 * (log[-1]["loss"] + log[-2]["loss"]) / 2
     steps = next((each["step"] for each in log if each["loss"] <= goal), None)
     with engine(model, "torch") as run:
-        print(f"{name}: converged at step {steps}, accuracy {task.score(run):.2%}, losses", [round(each["loss"], 3) for each in log], flush=True)
+        print(
+            f"{name}: converged at step {steps}, accuracy {task.score(run):.2%}, losses",
+            [round(each["loss"], 3) for each in log],
+            flush=True,
+        )

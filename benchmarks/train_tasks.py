@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
-from cimc.zoo import ASSETS
 from cimc.training.memory import keep_freed_memory
+from cimc.zoo import ASSETS
 from cimc.zoo.tasks import task_class
 from cimc.zoo.tasks.base import Task
 from cimc.zoo.tasks.datasets import read_idx

@@ -6,7 +6,6 @@ The settings are fixed, and the test split is scored once, after the last epoch.
 """
 
 import argparse
-import gzip
 import time
 from pathlib import Path
 
@@ -15,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from cimc.zoo.tasks.datasets import read_idx
 from cimc import zoo
+from cimc.zoo.tasks.datasets import read_idx
 
 EPOCHS = {"mlp": 8, "cnn": 3}
 BATCH = 128

@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from cimc.builds import load_build as load
     from cimc.compiler import compile
     from cimc.evaluation import diff, evaluate
-    from cimc.sweeps import sweep
     from cimc.integer_product import mvm
     from cimc.ir.model import CompiledModel, programmed
     from cimc.sources import read_data
     from cimc.summaries import summary
+    from cimc.sweeps import sweep
     from cimc.trainer import train
     from cimc.training.closed_loop import KLLoop
     from cimc.training.redirection import Redirection

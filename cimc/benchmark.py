@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from safetensors.torch import load_file
-from cimc.zoo import ASSETS
-from cimc.backends import find_backend
 from cimc import builds, compiler, engines
+from cimc.backends import find_backend
 from cimc.backends.registry import TargetLike
 from cimc.errors import CimcError, suggest
 from cimc.ir.model import CompiledModel, programmed
@@ -26,6 +25,7 @@ from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.ranks import available_device
 from cimc.progress import Track, silently
 from cimc.training.run import narrow_gradients
+from cimc.zoo import ASSETS
 from cimc.zoo.networks import ResNet20
 
 # A layer and its input's shape. Inputs have the target's low width, and no sign.
@@ -40,7 +40,13 @@ STEPS = {"transformer-step": LAYERS["transformer"], "resnet20-step": (ResNet20, 
 Work = Callable[[], Any]
 
 
-def bench(target: TargetLike = "chipA", cases: Sequence[str] = (), device: str = "cpu", repeats: int = 7, track: Track = silently) -> dict[str, Any]:
+def bench(
+    target: TargetLike = "chipA",
+    cases: Sequence[str] = (),
+    device: str = "cpu",
+    repeats: int = 7,
+    track: Track = silently,
+) -> dict[str, Any]:
     """The seconds of each contestant in each case: the least of `repeats` turns, which they take in rotation."""
     known, place, found = LAYERS | STEPS, available_device(device), {}
     for name in set(cases) - known.keys():
@@ -63,20 +69,30 @@ def torch_loop(layer: ArrayLayer, x: Tensor) -> Work:
         raise CimcError("the torch loop has no offset-coded cells", "benchmark a target with differential ones")
     units = torch.from_numpy(layer.units(arrays.tiles)).float().to(x.device)
     cells = [torch.tensor(each.T).float().to(x.device) for each in arrays.cells]
-    tables = [torch.tensor(pulse_table(layer.target, source.bits, source.signed, each.dac_level)).float().to(x.device) for each in arrays.tiles]
+    tables = [
+        torch.tensor(pulse_table(layer.target, source.bits, source.signed, each.dac_level)).float().to(x.device)
+        for each in arrays.tiles
+    ]
 
     def run() -> Tensor:
         codes = (x / source.step()).round().clamp(*source.codes)
         if layer.rank:
             codes = functional.unfold(codes, window.kernel, window.dilation, window.padding, window.stride)
-            codes = codes.unflatten(1, (window.groups, x.shape[1] // window.groups, -1)).permute(0, 4, 1, 3, 2).flatten(2).flatten(0, 1)
+            codes = (
+                codes.unflatten(1, (window.groups, x.shape[1] // window.groups, -1))
+                .permute(0, 4, 1, 3, 2)
+                .flatten(2)
+                .flatten(0, 1)
+            )
         codes, out = codes.long(), x.new_zeros(len(codes), layer.columns)
         for tile, matrix, table in zip(arrays.tiles, cells, tables, strict=True):
             acc = torch.zeros((), device=x.device)
             for place, pulses in zip(arrays.places, table, strict=True):
                 sums = pulses[codes[:, tile.row_slice]] @ matrix * tile.copies
                 acc = acc + (sums * (tile.adc_level / adc.divisor)).round().clamp(*adc.codes) * place
-            out[:, tile.column_slice] += acc * 2 ** (tile.cell * layer.target.cell.bits) * units[tile.part, tile.column_slice]
+            out[:, tile.column_slice] += (
+                acc * 2 ** (tile.cell * layer.target.cell.bits) * units[tile.part, tile.column_slice]
+            )
         return out
 
     return run
@@ -147,10 +163,18 @@ def _steps(model: CompiledModel, module: nn.Module, x: Tensor) -> dict[str, Work
 
         return run
 
-    works = {"cimc": step(model, True), "cimc, float32": step(model), "float": step(module), "float, autocast": step(module, True)}
+    works = {
+        "cimc": step(model, True),
+        "cimc, float32": step(model),
+        "float": step(module),
+        "float, autocast": step(module, True),
+    }
     if rival := _in_aihwkit(module, model):
         works["aihwkit-lightning"] = step(rival)
-    return works | {"cimc, noisy inference": _on_a_chip(model, x), "float inference": torch.no_grad()(lambda: module(x))}
+    return works | {
+        "cimc, noisy inference": _on_a_chip(model, x),
+        "float inference": torch.no_grad()(lambda: module(x)),
+    }
 
 
 def _in_aihwkit(module: nn.Module, model: CompiledModel) -> nn.Module | None:
@@ -162,9 +186,15 @@ def _in_aihwkit(module: nn.Module, model: CompiledModel) -> nn.Module | None:
 
     target, config = model.graph.analog_target(), configs.TorchInferenceRPUConfig()
     config.mapping.max_input_size = target.array.rows
-    config.forward.inp_res, config.forward.out_res = 2 ** (target.precision.input_bits.low or 8) - 2, 2**target.adc.bits - 2
+    config.forward.inp_res, config.forward.out_res = (
+        2 ** (target.precision.input_bits.low or 8) - 2,
+        2**target.adc.bits - 2,
+    )
     config.forward.out_bound, config.forward.out_noise = 12, 0.01
-    config.modifier.noise_type, config.modifier.std_dev = configs.WeightNoiseInjectionType.ADD_NORMAL_PER_CHANNEL, target.noise.programming
+    config.modifier.noise_type, config.modifier.std_dev = (
+        configs.WeightNoiseInjectionType.ADD_NORMAL_PER_CHANNEL,
+        target.noise.programming,
+    )
     config.clip.type, config.pre_post.input_range.enable = configs.WeightClipType.LAYER_GAUSSIAN_PER_CHANNEL, True
     config.pre_post.input_range.init_from_data = 1
     return convert_to_analog(nn.Sequential(copy.deepcopy(module)), config).eval()

@@ -1,18 +1,17 @@
 """Build folders: writing a compiled model with its deployment files, and loading it again."""
 
-from dataclasses import replace
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load, save
 
-import zlib
-import torch
-from collections.abc import Iterator
-from contextlib import contextmanager
-from cimc.backends.registry import backend_for
 from cimc import measurements
-from cimc.backends import Backend, find_backend
+from cimc.backends import Backend
+from cimc.backends.registry import backend_for
 from cimc.errors import CimcError
 from cimc.folders import replacing
 from cimc.formats import read_record, reading, write_record
@@ -35,7 +34,11 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
     folder = Path(folder)
     owned = check_destination(folder, force or model.provenance.trained)
     _check_exportable(model)
-    with replacing(folder, owned if model.provenance.trained else [*owned, TRAINING]) as fresh, evaluating(model), _on_cpu(model):
+    with (
+        replacing(folder, owned if model.provenance.trained else [*owned, TRAINING]) as fresh,
+        evaluating(model),
+        _on_cpu(model),
+    ):
         backend_of(model).emit(model, fresh)
         record = {
             "target": model.graph.target.model_dump(mode="json"),
@@ -63,7 +66,9 @@ def load_build(folder: str | Path) -> CompiledModel:
             tensors[name], sums[name] = {key: each.clone() for key, each in load(content).items()}, zlib.crc32(content)
     with reading(folder / "graph.json"):
         for name in (each for each in sums if sums[each] != record[each]["crc32"]):
-            raise CimcError(f"{folder / name}.safetensors is damaged, or belongs to another build", "restore the folder from a copy")
+            raise CimcError(
+                f"{folder / name}.safetensors is damaged, or belongs to another build", "restore the folder from a copy"
+            )
         target = target_from(record["target"], str(folder / "graph.json"))
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
         return CompiledModel(

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from cimc.ir.diagnosis import diagnose
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.errors import CimcError, suggest
 from cimc.frontend.batches import Data, Labelled, batch_size, calibration_batches, items_of, pieces, split_call
@@ -19,6 +18,7 @@ from cimc.frontend.data import Dataset
 from cimc.frontend.examples import example_call
 from cimc.frontend.synthesis import guessed_inputs
 from cimc.inputs import InputSpec, root_mean_square
+from cimc.ir.diagnosis import diagnose
 from cimc.ir.model import CompiledModel, Provenance
 from cimc.passes.standard import PassOptions, standard_passes
 from cimc.pipeline.manager import Context, Observer, run_passes
@@ -55,7 +55,12 @@ def compile(
     backend = find_backend(target)
     passes = backend.passes(standard_passes(PassOptions(**options), backend.refusal))
     printed = [print_after] if isinstance(print_after, str) else print_after
-    watching = [*observers, history := History(), Printer(printed, print), *([Dumper(Path(dump_dir))] if dump_dir else [])]
+    watching = [
+        *observers,
+        history := History(),
+        Printer(printed, print),
+        *([Dumper(Path(dump_dir))] if dump_dir else []),
+    ]
     wanted = {name for each in watching if isinstance(each, Printer) for name in each.names}
     names = ["capture", *(each.name for each in passes)]
     for name in sorted({*wanted, stop_after or "capture"} - set(names)):
@@ -115,7 +120,9 @@ def _example(
 def _guess(captured: Capture, provenance: Provenance, track: Track) -> list[Labelled]:
     specs = captured.signature.inputs
     free = all(0 in spec.free and spec.shape[0] == specs[0].shape[0] for spec in specs)
-    inputs, provenance.calibration = guessed_inputs(captured.graph, captured.example, free, captured.signature.macs, track)
+    inputs, provenance.calibration = guessed_inputs(
+        captured.graph, captured.example, free, captured.signature.macs, track
+    )
     floats = {spec.name: each for spec, each in zip(specs, inputs, strict=True) if each.is_floating_point()}
     provenance.guessed_scales = {name: root_mean_square(np.asarray(each)) for name, each in floats.items()}
     return list(pieces((inputs, None), specs, batch_size(specs, 64)))

@@ -4,21 +4,19 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from cimc.target import age_in_seconds
-from cimc.ir.diagnosis import diagnose
-from cimc.training.stages import sample_of
-from cimc.ops.ranks import shared_out
-from cimc.compiler import own_randomness
-from cimc.frontend.batches import calibration_batches
-from cimc.ir.graph import Batch
 from cimc import engines
+from cimc.compiler import own_randomness
 from cimc.errors import CimcError
-from cimc.frontend.batches import Data, batch_size, batches_of
+from cimc.frontend.batches import Data, batch_size, batches_of, calibration_batches
 from cimc.frontend.data import Dataset
+from cimc.ir.diagnosis import diagnose
+from cimc.ir.graph import Batch
 from cimc.ir.model import CompiledModel, evaluating
+from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
-from cimc.target import AnalogTarget
+from cimc.target import AnalogTarget, age_in_seconds
 from cimc.training.metrics import Tally, choose_metric, main_output
+from cimc.training.stages import sample_of
 
 _BATCH = 100
 
@@ -53,7 +51,9 @@ def evaluate(
     if calibrate_chip is not None:
         with own_randomness(seed):
             scorer.calibration = [batch for batch, _ in calibration_batches(calibrate_chip, model.signature)]
-    scores = shared_out(lambda trial: scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}", elapsed), trials * noisy)
+    scores = shared_out(
+        lambda trial: scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}", elapsed), trials * noisy
+    )
     return {
         "metric": scorer.metric.name,
         "engine": engine,

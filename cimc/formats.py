@@ -11,7 +11,17 @@ from safetensors import SafetensorError
 from cimc.errors import CimcError, first_line
 
 FORMAT = 1
-_DAMAGE = OSError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError, AssertionError, SafetensorError
+_DAMAGE = (
+    OSError,
+    LookupError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    AttributeError,
+    RuntimeError,
+    AssertionError,
+    SafetensorError,
+)
 
 
 def read_record(path: Path) -> dict[str, Any]:

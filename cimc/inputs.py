@@ -1,12 +1,12 @@
 """What a compiled model takes as input."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-import math
-from typing import Any
 from cimc.errors import CimcError
 
 _MOST_ELEMENTS = 2**31
@@ -24,7 +24,9 @@ class InputSpec(BaseModel):
 
     def model_post_init(self, _: Any) -> None:
         if math.prod(self.shape) > _MOST_ELEMENTS:
-            raise CimcError(f"input {self.name} has shape {list(self.shape)}, more than 2^31 values", "give one sample's shape")
+            raise CimcError(
+                f"input {self.name} has shape {list(self.shape)}, more than 2^31 values", "give one sample's shape"
+            )
 
     def pattern(self) -> str:
         """The shape, with `?` for a free axis."""

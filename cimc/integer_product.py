@@ -9,7 +9,7 @@ from cimc.errors import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.patches import Window, code_type, patches_of
-from cimc.kernels.tiling import blocks_of, tiles_of, split_cells, weights_of
+from cimc.kernels.tiling import blocks_of, split_cells, tiles_of, weights_of
 from cimc.target import LEAST_BITS, MOST_BITS, AnalogTarget, code_range
 
 

@@ -1,12 +1,11 @@
 """What was compiled, as plain data."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from collections.abc import Mapping
 from cimc.ir.costs import estimate
-from cimc.ir.graph import Stage
+from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import place
-from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
 from cimc.ir.operators import base_name
 from cimc.ops.array_layer import ArrayLayer
@@ -35,7 +34,8 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "outputs": model.signature.output_names(),
         "layers": layers,
         "host_products": _host_products(graph),
-        "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"]) / max(1, sum(each["macs"] for each in layers)),
+        "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"])
+        / max(1, sum(each["macs"] for each in layers)),
         "arrays": arrays,
         "chips": -(-arrays // analog.array.per_chip) if analog else 0,
         "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
@@ -52,7 +52,11 @@ def cost_lines(cost: Mapping[str, Any]) -> dict[str, str]:
         "throughput": ("samples_per_second", 1, "a second"),
         "area": ("area_mm2", 1, "mm²"),
     }
-    return {name: f"{float(f'{cost[key] * factor:.3g}'):,.12g} {unit}" for name, (key, factor, unit) in units.items() if cost.get(key)}
+    return {
+        name: f"{float(f'{cost[key] * factor:.3g}'):,.12g} {unit}"
+        for name, (key, factor, unit) in units.items()
+        if cost.get(key)
+    }
 
 
 def _layer(layer: Layer) -> dict[str, Any]:

@@ -6,14 +6,13 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cimc.ops.array_layer import ArrayLayer
 from cimc.compiler import own_randomness
 from cimc.errors import CimcError
 from cimc.evaluation import evaluate
 from cimc.frontend.batches import Data
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.model import CompiledModel
-from cimc.ops.gains import Gains
+from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.ops.rescale import Rescale
 from cimc.passes.error_model import weight_noise
@@ -56,7 +55,11 @@ def sweep(
         with own_randomness(0):
             other = retargeted(model, target, data if calibration is None else calibration)
         scores, facts = evaluate(other, data, trials, track=track), summary(other)
-        rows.append(point | {key: scores[key] for key in ("metric", "float", "noise_free", "mean", "std")} | {"arrays": facts["arrays"], **facts["cost"]})
+        rows.append(
+            point
+            | {key: scores[key] for key in ("metric", "float", "noise_free", "mean", "std")}
+            | {"arrays": facts["arrays"], **facts["cost"]}
+        )
     return rows
 
 
@@ -95,10 +98,27 @@ def _plan_again(graph: Graph, old: Target) -> None:
     for layer in layers:
         check_pins(layer.name, layer.pins, graph.target)
         for name in ("input_bits", "weight_bits"):
-            before, now, bits = getattr(old.precision, name), getattr(graph.target.precision, name), getattr(layer, name)
-            kinds = ["max"] if layer in (layers[0], layers[-1]) else ["high", "low"] if (layer.sensitivity or 0) >= 1 else ["low", "high"]
+            before, now, bits = (
+                getattr(old.precision, name),
+                getattr(graph.target.precision, name),
+                getattr(layer, name),
+            )
+            kinds = (
+                ["max"]
+                if layer in (layers[0], layers[-1])
+                else ["high", "low"]
+                if (layer.sensitivity or 0) >= 1
+                else ["low", "high"]
+            )
             if bits and not getattr(layer.pins, name):
-                setattr(layer, name, next((getattr(now, kind) or bits for kind in kinds if getattr(before, kind) == bits), min(bits, now.max)))
+                setattr(
+                    layer,
+                    name,
+                    next(
+                        (getattr(now, kind) or bits for kind in kinds if getattr(before, kind) == bits),
+                        min(bits, now.max),
+                    ),
+                )
     for layer in layers:
         if layer.source:
             layer.input_bits = max(each.input_bits or 0 for each in layers if each.source is layer.source)

@@ -128,7 +128,9 @@ class DevicePhysics(Settings):
     model: str = "ideal"  # or pcm, rram, table, or a plug-in's name
     table: tuple[tuple[Fraction, Share, float], ...] = ()  # conductance, sigma and mean error, as shares of full scale
     parameters: Annotated[tuple[tuple[str, float], ...], BeforeValidator(_pairs)] = ()  # for a plug-in
-    age: Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e11)] = 0.0  # in training, and unless asked otherwise
+    age: Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e11)] = (
+        0.0  # in training, and unless asked otherwise
+    )
     drift_compensation: bool = True
     stuck_low: Fraction = 0.0  # the share of devices that are stuck at no conductance
     stuck_high: Fraction = 0.0
@@ -227,7 +229,9 @@ class AnalogTarget(Target):
         if weights.low is None or inputs.low is None:
             raise ValueError('precision: an array takes integers, so low cannot be "float"')
         if not self.adc.signed and self.encoding != Encoding(inputs="twos-complement", cells="offset"):
-            raise ValueError("adc.signed = false needs twos-complement inputs, offset cells and a conversion each pulse")
+            raise ValueError(
+                "adc.signed = false needs twos-complement inputs, offset cells and a conversion each pulse"
+            )
         if self.largest_drive() >= 2**15:
             raise ValueError("dac.bits and dac.levels give pulses above 32767")
         if self.largest_partial_sum() >= 2**30:

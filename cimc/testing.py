@@ -1,7 +1,7 @@
 """The conformance suite for backends. Subclass it in a pytest file, and name your backend:
 
-    class TestMyChip(cimc.testing.Conformance):
-        target = "mychip"
+class TestMyChip(cimc.testing.Conformance):
+    target = "mychip"
 """
 
 import tempfile
@@ -54,7 +54,9 @@ class Conformance:
         model, x = self._compiled()
         model.train()(x).square().sum().backward()
         for name, parameter in model.named_parameters():
-            assert not name.endswith(".weight") or (parameter.grad is not None and parameter.grad.isfinite().all()), name
+            assert not name.endswith(".weight") or (parameter.grad is not None and parameter.grad.isfinite().all()), (
+                name
+            )
         outputs = []
         for _ in range(2):
             with programmed(model.eval(), seed=1):

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from cimc.ops import ranks
 from cimc.builds import TRAINING, check_destination, export
 from cimc.errors import CimcError, suggest
 from cimc.evaluation import Scorer
 from cimc.formats import reading
 from cimc.frontend.batches import Data
 from cimc.ir.model import CompiledModel
+from cimc.ops import ranks
 from cimc.progress import Track, silently
 from cimc.settings import differences
 from cimc.training.feed import Feed
@@ -57,7 +57,9 @@ def train(
     with torch.random.fork_rng(), torch.enable_grad():
         feed = Feed(data, model.signature, settings, place)
         scorer = None if val is None else Scorer(model, val)
-        validate = (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed)) if scorer else None
+        validate = (
+            (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed)) if scorer else None
+        )
         run = Run(model, feed, Objective(model, settings, loss), validate)
         keeper = _Keeper(run, Path(build), resume, force) if build else None
         ranks.gathered(None)  # every rank has read the checkpoint before rank 0 writes one

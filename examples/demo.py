@@ -12,7 +12,9 @@ FOLDER = Path("build/demo")
 def cimc(line: str) -> str:
     print(f"\n$ cimc {line}", flush=True)
     command = [sys.executable, "-m", "cimc", *shlex.split(line)]
-    return subprocess.run(command, cwd=FOLDER, check=True, text=True, stdout=subprocess.PIPE if "--json" in line else None).stdout
+    return subprocess.run(
+        command, cwd=FOLDER, check=True, text=True, stdout=subprocess.PIPE if "--json" in line else None
+    ).stdout
 
 
 FOLDER.mkdir(parents=True, exist_ok=True)

@@ -44,9 +44,13 @@ class Budget(Pass):
 
     @classmethod
     def parsed(cls, text: str, packed: bool) -> Self:
-        found = re.fullmatch(r"arrays *= *(\d+)|energy *= *(\d+\.?\d*(?:e[+-]?\d+)?) *([pnuµμm]?j)", text.strip().lower())
+        found = re.fullmatch(
+            r"arrays *= *(\d+)|energy *= *(\d+\.?\d*(?:e[+-]?\d+)?) *([pnuµμm]?j)", text.strip().lower()
+        )
         if not found:
-            raise CimcError(f"cannot read the budget {text}", "give arrays=N, or energy=X with a unit, such as energy=2.5uJ")
+            raise CimcError(
+                f"cannot read the budget {text}", "give arrays=N, or energy=X with a unit, such as energy=2.5uJ"
+            )
         return cls(float(found[1] or float(found[2]) * _PICOJOULES[found[3]]), bool(found[1]), packed)
 
     def run(self, graph: Graph, context: Context) -> None:
@@ -55,7 +59,9 @@ class Budget(Pass):
         harm, signed = _harm(graph, layers, sources, context)
         name = "weight_bits" if self.in_arrays else None  # input widths change no arrays, so they keep their plan
         members = {
-            choice: [each for each in layers if choice[1] in (each, sources[each]) and not getattr(each.pins, choice[0])]
+            choice: [
+                each for each in layers if choice[1] in (each, sources[each]) and not getattr(each.pins, choice[0])
+            ]
             for choice in harm
             if name in (None, choice[0])
         }
@@ -65,10 +71,15 @@ class Budget(Pass):
                 return arrays_needed(((each, each.weight_bits or 0) for each in some), target, self.packed)
             total = 0.0
             for layer in some:
-                tiles = [(each.rows * (layer.pins.copies or most_copies(each, target)), each.columns) for each in layer.blocks(target)]
+                tiles = [
+                    (each.rows * (layer.pins.copies or most_copies(each, target)), each.columns)
+                    for each in layer.blocks(target)
+                ]
                 # A shared input takes the width of its widest reader.
                 bits = max(each.input_bits or 0 for each in layers if sources[each] is sources[layer])
-                total += counts(layer, target, bits, signed[sources[layer]], tiles * target.cells(layer.weight_bits or 0))["energy_pj"]
+                total += counts(
+                    layer, target, bits, signed[sources[layer]], tiles * target.cells(layer.weight_bits or 0)
+                )["energy_pj"]
             return total
 
         def give(choice: Choice, bits: int) -> None:
@@ -96,7 +107,9 @@ class Budget(Pass):
             best = min((each for found in open_to.values() for each in found), key=lambda each: each[0], default=None)
             if best is None:
                 least = f"{total:.0f} arrays" if self.in_arrays else f"{total / 1e6:.4g} uJ"
-                raise CimcError(f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital")
+                raise CimcError(
+                    f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital"
+                )
             give(best[2], best[1])
             open_to |= {choice: options(choice) for choice in members if set(members[choice]) & set(members[best[2]])}
         for choice, bits in widths.items():  # pinned, so that training keeps within the budget
@@ -125,14 +138,20 @@ def _harm(
             by_row = choice[0] == "weight_bits"
             bound = channel_ranges(values, high, 0)[:, None] if by_row else tensor_range([values], high, has_sign)
             step = bound.clamp(min=1e-30) / high
-            harm[choice][bits] += (((values / step).round().clamp(low, high) * step - values) * grad).square().sum().item()
+            harm[choice][bits] += (
+                (((values / step).round().clamp(low, high) * step - values) * grad).square().sum().item()
+            )
 
     with stand_ins(layers) as weights:
         for batch in context.batches[:_BATCHES]:
             loss = task_loss([each for each in graph.sweep([batch], visit)[0] if each.requires_grad], None)
             if loss is None:
-                raise CimcError("the model has no float output to measure the harm on", "choose the widths with --layers")
-            grads = torch.autograd.grad(loss, [*weights, *map(inputs.__getitem__, layers)], allow_unused=True, materialize_grads=True)
+                raise CimcError(
+                    "the model has no float output to measure the harm on", "choose the widths with --layers"
+                )
+            grads = torch.autograd.grad(
+                loss, [*weights, *map(inputs.__getitem__, layers)], allow_unused=True, materialize_grads=True
+            )
             for index, layer in enumerate(layers):
                 x, source = inputs[layer].detach(), sources[layer]
                 signed[source] |= bool(x.min() < 0)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cimc.ir.mapping import place
 from cimc.errors import CimcError
 from cimc.ir.fixed_point import FixedPoint
 from cimc.ir.graph import Batch, Graph, first_input
+from cimc.ir.mapping import place
 from cimc.ir.sweep import Sweep
 from cimc.ir.values import rescale_of
 from cimc.ops.array_layer import ArrayLayer

@@ -7,14 +7,14 @@ from typing import Any
 from torch import fx
 
 from cimc.errors import CimcError
-from cimc.frontend.recurrences import STATES
-from cimc.kernels.patches import Window
-from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.frontend.modes import BATCH_NORM, DROPOUT
+from cimc.frontend.recurrences import STATES
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.operators import aten
+from cimc.kernels.patches import Window
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.layer import Layer
+from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.passes.products import Constants, to_layer
 from cimc.pipeline.manager import Context, Pass
 

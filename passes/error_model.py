@@ -3,7 +3,7 @@
 import math
 
 from cimc.kernels.devices import cell_error
-from cimc.kernels.tiling import blocks_of, most_copies
+from cimc.kernels.tiling import most_copies
 from cimc.ops.layer import Layer
 from cimc.target import AnalogTarget, Target
 

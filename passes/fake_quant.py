@@ -1,22 +1,19 @@
 """The `fake-quant` pass."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx, nn
 
-from cimc.passes.error_model import weight_noise
 from cimc.ir.graph import Graph, Stage, first_input, readers
 from cimc.ir.operators import arguments, base_name
 from cimc.ir.values import commutes_with_rounding
-from cimc.kernels.tiling import blocks_of, most_copies
 from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibration import calibrate_steps
+from cimc.passes.error_model import weight_noise
 from cimc.pipeline.manager import Context, Pass
-from cimc.target import AnalogTarget, Target
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ class Fit(Pass):
         layers = planned_layers(graph)
 
         def needed(chosen: set[Layer]) -> int:
-            return arrays_needed(((each, each.weight_bits or 0) for each in layers if each in chosen), target, graph.packed)
+            return arrays_needed(
+                ((each, each.weight_bits or 0) for each in layers if each in chosen), target, graph.packed
+            )
 
         if needed(set(layers)) <= limit:
             return

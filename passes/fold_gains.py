@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from cimc.ir.values import norm_after
 from cimc.ir.fixed_point import FixedPoint
 from cimc.ir.graph import Graph, Kind, Stage, first_input, readers
 from cimc.ir.operators import arguments, base_name
+from cimc.ir.values import norm_after
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
 from cimc.ops.gain_search import GainRule

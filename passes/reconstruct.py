@@ -70,7 +70,9 @@ class _Reconstruction(Sweep):
         damping = (0.01 + 0.1 * x.shape[3] / x.shape[2]) * power / layer.rows
         moments.diagonal(0, -1, -2).add_(damping.view(-1, 1, 1))
         step = layer.source.step().item() if layer.source else 0.0
-        cost = torch.tensor([range_cost(layer, self.graph.target, each, step) for each in power.tolist()]).view(-1, 1, 1, 1)
+        cost = torch.tensor([range_cost(layer, self.graph.target, each, step) for each in power.tolist()]).view(
+            -1, 1, 1, 1
+        )
         old_steps = quantizer.step().view(groups, 1, -1, 1).cpu()
         noise = cost - power.view(-1, 1, 1, 1) / (12 * largest**2)
         before = _error(weights, weights, old_steps, unseen, noise, quantizer)

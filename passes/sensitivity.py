@@ -1,14 +1,13 @@
 """The `sensitivity` pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from cimc.ir.graph import Graph, Stage
 from cimc.ops.layer import Layer, Pins
 from cimc.passes.overrides import Rules, apply_rules, check_width
@@ -51,9 +50,7 @@ class Sensitivity(Pass):
                 layer.input_bits = self._width(precision.input_bits, ratio, widest, layer.pins.input_bits)
                 layer.weight_bits = self._width(precision.weight_bits, ratio, widest, layer.pins.weight_bits)
 
-    def _width(
-        self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None
-    ) -> int | None:
+    def _width(self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None) -> int | None:
         if pinned:
             return pinned if isinstance(pinned, int) else None
         return widths.max if widest else widths.high if ratio >= self.threshold else widths.low

@@ -79,11 +79,18 @@ class _Smoothing(Sweep):
     def _weights(self, layer: Layer) -> tuple[Tensor, Tensor]:
         """The largest magnitude over the taps as [group, column, channel], and the sum of squares for each channel."""
         filters = layer.filters().reshape(layer.columns, layer.filters().shape[1], -1)
-        filters = (filters * self.importance[layer].to(filters.device)[:, None, None]).unflatten(0, (layer.window.groups, -1))
+        filters = (filters * self.importance[layer].to(filters.device)[:, None, None]).unflatten(
+            0, (layer.window.groups, -1)
+        )
         return filters.abs().amax(-1), filters.square().sum((1, 3)).flatten()
 
     def _error(
-        self, quantizer: Quantizer, x: Tensor, layers: list[Layer], weights: list[tuple[Tensor, Tensor]], factors: Tensor
+        self,
+        quantizer: Quantizer,
+        x: Tensor,
+        layers: list[Layer],
+        weights: list[tuple[Tensor, Tensor]],
+        factors: Tensor,
     ) -> float:
         """The outputs' squared error, taking every error as independent of the others."""
         step = max(tensor_range([x], quantizer.codes[1], quantizer.signed).item(), 1e-30) / quantizer.codes[1]

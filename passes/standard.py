@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from cimc.passes.budget import Budget
-from cimc.passes.fit import Fit
-from cimc.passes.reconstruct import Reconstruct
-from cimc.passes.smooth import Smooth
 from cimc.errors import CimcError, suggest
 from cimc.ops.gain_search import GainRule
 from cimc.ops.layer import Layer
+from cimc.passes.budget import Budget
 from cimc.passes.canonicalize import Canonicalize
 from cimc.passes.fake_quant import FakeQuant
+from cimc.passes.fit import Fit
 from cimc.passes.fold_gains import FoldGains
 from cimc.passes.lower import Lower
 from cimc.passes.overrides import rules_from
+from cimc.passes.reconstruct import Reconstruct
 from cimc.passes.sensitivity import Sensitivity
+from cimc.passes.smooth import Smooth
 from cimc.passes.tile import Tile
 from cimc.pipeline.manager import Pass
 from cimc.settings import read_toml

@@ -51,6 +51,8 @@ with tempfile.TemporaryDirectory() as temporary:
             assert any("_fused" in each for each in wheel.namelist()) == (not compiler)
             wheel.extractall(place / "site")
         run("-c", JOB, place / "site", cwd=place, env=os.environ | {"PYTHONPATH": str(place / "site")})
-        results.append((place / "build" / "model-chipA" / "model.onnx").stat().st_size and (place / "y.npy").read_bytes())
+        results.append(
+            (place / "build" / "model-chipA" / "model.onnx").stat().st_size and (place / "y.npy").read_bytes()
+        )
     assert results[0] == results[1], "the portable path gives other bits"
 print("both wheels run the main job, with the same bits")

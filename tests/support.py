@@ -61,7 +61,9 @@ def loop_tile(x, w, target, input_bits, signed, weight_bits, cell, dac_level, ad
         sums = {2**s: partial_sum([each >> s & 2**d - 1 for each in low]) for s in shifts}
         sums[-(2 ** (input_bits - 1))] = partial_sum([int(code < 0) for code in x])
     else:
-        sums = {2**s: partial_sum([(abs(code) >> s & 2**d - 1) * (1 if code > 0 else -1) for code in x]) for s in shifts}
+        sums = {
+            2**s: partial_sum([(abs(code) >> s & 2**d - 1) * (1 if code > 0 else -1) for code in x]) for s in shifts
+        }
     if encoding.conversion == "once":
         sums = {1: sum(place * p for place, p in sums.items())}
     least = -(2 ** (target.adc.bits - 1)) if target.adc.signed else 0

@@ -11,7 +11,9 @@ from cimc.frontend.hugging_face import make_capturable
 transformers = pytest.importorskip("transformers")
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 BOTH = {"d_model": 16} | {
-    f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
 }
 TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -21,7 +23,10 @@ def tokens(count, length):
 
 
 def text(count, length):
-    return {"input_ids": tokens(count, length), "attention_mask": (torch.arange(length) < length - torch.arange(count)[:, None] % 2).long()}
+    return {
+        "input_ids": tokens(count, length),
+        "attention_mask": (torch.arange(length) < length - torch.arange(count)[:, None] % 2).long(),
+    }
 
 
 def resnet(**more):
@@ -34,14 +39,22 @@ CASES = {
         lambda: transformers.ViTConfig(image_size=16, patch_size=8, **ENCODER),
         lambda count, _: {"pixel_values": torch.randn(count, 3, 16, 16)},
     ),
-    "DistilBertForSequenceClassification": (lambda: transformers.DistilBertConfig(dim=16, n_layers=1, n_heads=2, hidden_dim=24, **TOKENS), text),
-    "GPT2LMHeadModel": (lambda: transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, **TOKENS), lambda *shape: {"input_ids": tokens(*shape)}),
+    "DistilBertForSequenceClassification": (
+        lambda: transformers.DistilBertConfig(dim=16, n_layers=1, n_heads=2, hidden_dim=24, **TOKENS),
+        text,
+    ),
+    "GPT2LMHeadModel": (
+        lambda: transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, **TOKENS),
+        lambda *shape: {"input_ids": tokens(*shape)},
+    ),
     "T5ForConditionalGeneration": (
         lambda: transformers.T5Config(d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2, **TOKENS),
         lambda count, length: text(count, length) | {"decoder_input_ids": tokens(count, length - 3)},
     ),
     "WhisperForConditionalGeneration": (
-        lambda: transformers.WhisperConfig(num_mel_bins=8, max_source_positions=10, decoder_start_token_id=1, **BOTH, **TOKENS),
+        lambda: transformers.WhisperConfig(
+            num_mel_bins=8, max_source_positions=10, decoder_start_token_id=1, **BOTH, **TOKENS
+        ),
         lambda count, length: {"input_features": torch.randn(count, 8, 20), "decoder_input_ids": tokens(count, length)},
     ),
     "DetrForObjectDetection": (

@@ -24,7 +24,16 @@ def arm_program(tmp_path_factory):
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         pytest.skip("needs gcc-aarch64-linux-gnu and qemu-user")
     program = tmp_path_factory.mktemp("arm") / "replay"
-    command = ["aarch64-linux-gnu-gcc", "-O3", "-static", *FLAGS[:-1], ROOT / "tests" / "arm_replay.c", "-o", program, "-lm"]
+    command = [
+        "aarch64-linux-gnu-gcc",
+        "-O3",
+        "-static",
+        *FLAGS[:-1],
+        ROOT / "tests" / "arm_replay.c",
+        "-o",
+        program,
+        "-lm",
+    ]
     subprocess.run(command, check=True)
     return program
 
@@ -51,12 +60,20 @@ def on_arm(arm_program, monkeypatch):
         tiles = fields["tiles"] = fields["tiles"].copy()
         for name in tiles.dtype.names[:7]:
             tiles[name] = [offsets[each] for each in tiles[name].tolist()]
-        pointers += [store(tiles) + index * tiles.itemsize + 8 * field for index in range(len(tiles)) for field in range(7)]
-        pointers += [getattr(native._Job, name).offset for name, value in fields.items() if isinstance(value, np.ndarray)]
-        job = native._Job(**{name: store(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()})
+        pointers += [
+            store(tiles) + index * tiles.itemsize + 8 * field for index in range(len(tiles)) for field in range(7)
+        ]
+        pointers += [
+            getattr(native._Job, name).offset for name, value in fields.items() if isinstance(value, np.ndarray)
+        ]
+        job = native._Job(
+            **{name: store(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+        )
         memory[: ctypes.sizeof(job)] = bytes(job)
         message = np.array([len(memory), len(pointers)]).tobytes() + memory + np.array(pointers).tobytes()
-        answer = subprocess.run(["qemu-aarch64", "-cpu", "max", arm_program], input=message, capture_output=True, check=True)
+        answer = subprocess.run(
+            ["qemu-aarch64", "-cpu", "max", arm_program], input=message, capture_output=True, check=True
+        )
         out = fields["out"]
         out.flat = np.frombuffer(answer.stdout, out.dtype, out.size, job.out)
         sent.append(job)
@@ -66,10 +83,17 @@ def on_arm(arm_program, monkeypatch):
 
 
 @has_native
-@pytest.mark.parametrize(("dac_bits", "cell_bits", "signed"), [(1, 3, False), (2, 4, True), (5, 7, True), (8, 8, False)])
+@pytest.mark.parametrize(
+    ("dac_bits", "cell_bits", "signed"), [(1, 3, False), (2, 4, True), (5, 7, True), (8, 8, False)]
+)
 def test_arm_equals_a_plain_loop(on_arm, dac_bits, cell_bits, signed):
     rng = np.random.default_rng(dac_bits)
-    target = chip(array={"rows": 70}, cell={"bits": cell_bits}, dac={"bits": dac_bits, "max_pulse": None}, adc={"bits": 7, "divisor": 4**dac_bits * 63})
+    target = chip(
+        array={"rows": 70},
+        cell={"bits": cell_bits},
+        dac={"bits": dac_bits, "max_pulse": None},
+        adc={"bits": 7, "divisor": 4**dac_bits * 63},
+    )
     x, w = rng.integers(*code_range(8, signed), (14, 75), endpoint=True), rng.integers(-255, 256, (27, 75))
     arguments = target, 8, signed, 9, 21, 2
     np.testing.assert_array_equal(cimc.mvm(x, w, *arguments).numpy(), loop_mvm(x, w, *arguments))
@@ -90,7 +114,10 @@ def test_arm_draws_the_same_noise(on_arm, device):
 
 @has_native
 def test_the_kernels_tests_pass_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    runtime = shutil.which("gcc") and subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
+    runtime = (
+        shutil.which("gcc")
+        and subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True).stdout.strip()
+    )
     if not (runtime and runtime.startswith("/")):
         pytest.skip("needs GCC's sanitizers")
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fwrapv"]
@@ -99,8 +126,10 @@ def test_the_kernels_tests_pass_under_address_and_undefined_behaviour_sanitizers
     script = (
         "import ctypes, sys, pytest; from cimc.kernels import library; "
         f"sanitized = ctypes.CDLL({str(tmp_path / 'fused.so')!r}); library._library = lambda: sanitized; "
-        "sys.exit(pytest.main(['-p', 'no:cacheprovider', '-s', 'tests/test_kernels.py', '-k', 'every_path or noisy or wide or sweeps']))"
+        "sys.exit(pytest.main(['-s', 'tests/test_kernels.py', '-k', 'every_path or noisy or wide or sweeps']))"
     )
     preloaded = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | preloaded, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | preloaded, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:3000]

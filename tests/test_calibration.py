@@ -31,7 +31,9 @@ def with_outliers(kind):
 @pytest.mark.parametrize("kind", ["linear", "grouped", "transposed"])
 def test_smoothing_tames_outliers_and_stays_exact(tmp_path, kind):
     module, x = with_outliers(kind)
-    plain, smoothed = (cimc.compile(module, "chipB", data=[x], smooth=each, reconstruct=False) for each in (False, True))
+    plain, smoothed = (
+        cimc.compile(module, "chipB", data=[x], smooth=each, reconstruct=False) for each in (False, True)
+    )
     assert relative_error(smoothed(x), module(x)) < relative_error(plain(x), module(x)) / 4
     assert [each.source.smoothed for each in layers_of(smoothed)] == [False, True]
     assert torch.equal(layers_of(smoothed)[1].weight, module[-1].weight)
@@ -54,14 +56,18 @@ def test_a_smoothed_sum_of_branches_stays_exact(tmp_path):
     assert_engines_equal(model, tmp_path, x)
 
 
-@pytest.mark.parametrize(("target", "bits"), [("digital", 3), (chip("chipB", noise={"programming": 0.05}, array={"max_copies": 1}), 9)])
+@pytest.mark.parametrize(
+    ("target", "bits"), [("digital", 3), (chip("chipB", noise={"programming": 0.05}, array={"max_copies": 1}), 9)]
+)
 def test_reconstruction_lowers_the_error_on_unseen_inputs(target, bits):
     mixing = torch.randn(6, 64)
     seen, unseen = (torch.randn(50, 20, 6) @ mixing + 0.2 * torch.randn(50, 20, 64) for _ in range(2))
     module, errors = nn.Linear(64, 32).eval(), []
     module.weight.data = torch.randn(32, 64) ** 3
     for reconstruct in (False, True):
-        model = cimc.compile(module, target, data=[seen], layers={"*": {"weight_bits": bits}}, smooth=False, reconstruct=reconstruct)
+        model = cimc.compile(
+            module, target, data=[seen], layers={"*": {"weight_bits": bits}}, smooth=False, reconstruct=reconstruct
+        )
         with cimc.programmed(model):
             errors.append(relative_error(model(unseen), module(unseen)))
     assert errors[1] < 0.6 * errors[0]

@@ -63,7 +63,8 @@ def contents(folder):
 
 
 def test_quick_commands_import_no_torch():
-    script = "import sys, atexit; from cimc.cli import main; atexit.register(lambda: print('torch' in sys.modules)); main(sys.argv[1:])"
+    script = "import sys, atexit; from cimc.cli import main"
+    script += "; atexit.register(lambda: print('torch' in sys.modules)); main(sys.argv[1:])"
     for words in (["--help"], ["targets"], ["zoo", "list"]):
         done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, check=True)
         assert done.stdout.endswith("False\n") and len(done.stdout) > 200
@@ -78,7 +79,9 @@ def test_the_main_job(cli):
 
 
 def test_engines_agree_in_eval_and_run(cli, here):
-    results = [answer(cli, f"eval b --data test.npz --trials 2 --engine {each}") for each in ("torch", "runtime", "onnx")]
+    results = [
+        answer(cli, f"eval b --data test.npz --trials 2 --engine {each}") for each in ("torch", "runtime", "onnx")
+    ]
     assert len({each["noise_free"] for each in results}) == 1 and results[0]["float"] == 0.89
     assert [each["trials"] for each in results] == [2, 2, 0] and 0.8 < results[1]["mean"] < 0.91
     np.save("x.npy", np.load("test.npz")["x"][:7])
@@ -137,7 +140,10 @@ def test_a_failing_pass_leaves_its_input_and_a_command(cli, here):
     Path("layers.toml").write_text("[fc2]\ncopies = 99\n")
     status, _, err = cli("compile", "model.pt", "--target", "chipA", "--layers", "layers.toml", "--dump-dir", "d")
     assert status == 2 and err.startswith("error: tile: fc2 is pinned to 99 copies")
-    assert Path("d/failed.ir").read_text().startswith("# before tile") and "--stop-after tile" in Path("d/reproduce.sh").read_text()
+    assert (
+        Path("d/failed.ir").read_text().startswith("# before tile")
+        and "--stop-after tile" in Path("d/reproduce.sh").read_text()
+    )
     status, out, _ = cli("compile", "model.pt", "--target", "chipA", "--print-after", "lower", "--stop-after", "lower")
     assert "cim.linear" in out and not Path("build").exists()
 
@@ -146,7 +152,10 @@ def test_a_killed_run_resumes_to_the_same_result_and_compile_spares_it(cli, here
     shutil.copytree("b", "unbroken")
     line = "train {} --data test.npz --epochs 12"
     answer(cli, line.format("unbroken"))
-    process, log = subprocess.Popen([sys.executable, "-m", "cimc", *line.format("b").split()]), Path("b/training/log.jsonl")
+    process, log = (
+        subprocess.Popen([sys.executable, "-m", "cimc", *line.format("b").split()]),
+        Path("b/training/log.jsonl"),
+    )
     while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= 2):
         time.sleep(0.005)
     process.kill()
@@ -154,7 +163,9 @@ def test_a_killed_run_resumes_to_the_same_result_and_compile_spares_it(cli, here
     assert "--resume" in cli(*line.format("b").split())[2]
     answer(cli, line.format("b") + " --resume")
     assert contents("b") == contents("unbroken")
-    assert "--force" in cli("compile", "model.pt", "--target", "chipA", "-o", "b")[2] and contents("b") == contents("unbroken")
+    assert "--force" in cli("compile", "model.pt", "--target", "chipA", "-o", "b")[2] and contents("b") == contents(
+        "unbroken"
+    )
 
 
 def test_verify_names_the_array_with_a_planted_gain(cli, here):
@@ -175,7 +186,9 @@ def test_a_layer_made_to_clamp_comes_first_in_diff(cli, here):
 
 
 def test_sweep_recalibrates_each_point_and_spares_other_files(cli, here):
-    points = answer(cli, "sweep b --vary adc.bits=2,6 --vary precision.input_bits.low=3,4 --data test.npz --trials 1")["points"]
+    points = answer(cli, "sweep b --vary adc.bits=2,6 --vary precision.input_bits.low=3,4 --data test.npz --trials 1")[
+        "points"
+    ]
     assert points[0]["mean"] + 0.03 < points[3]["mean"] and points[0]["energy_pj"] <= points[1]["energy_pj"]
     with Path("b/sweep.csv").open() as file:
         assert [row["adc.bits"] for row in csv.DictReader(file)] == ["2", "2", "6", "6"]
@@ -190,7 +203,9 @@ def test_calibrating_each_chip_takes_off_its_offsets(cli):
     x, module = torch.rand(200, 64) + 2, nn.Linear(64, 32).eval()
     np.savez("data.npz", x=x.numpy(), y=module(x).detach().numpy())
     cimc.export(cimc.compile(module, "chipB", data=[x], reconstruct=False), "b")
-    plain, calibrated = (answer(cli, f"eval b --data data.npz --trials 3 {each}") for each in ("--engine runtime", "--calibrate-chip"))
+    plain, calibrated = (
+        answer(cli, f"eval b --data data.npz --trials 3 {each}") for each in ("--engine runtime", "--calibrate-chip")
+    )
     assert calibrated["chip_calibrated"] and calibrated["mean"] < plain["mean"] / 2
     assert "runtime engine" in cli("eval", "b", "--data", "data.npz", "--calibrate-chip", "--engine", "torch")[2]
 

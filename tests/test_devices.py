@@ -56,7 +56,12 @@ def test_rram_has_the_fitted_sigma_at_half_range(age, sigma):
 
 
 def precise(**device):
-    return chip("chipC", noise=QUIET, adc={"bits": 20, "levels": [4], "divisor": 64}, device={"model": "ideal", "ir_drop": 0.0} | device)
+    return chip(
+        "chipC",
+        noise=QUIET,
+        adc={"bits": 20, "levels": [4], "divisor": 64},
+        device={"model": "ideal", "ir_drop": 0.0} | device,
+    )
 
 
 def test_ir_drop_follows_the_formula(kernel_path):
@@ -85,19 +90,28 @@ def test_stuck_cells_adc_errors_and_drift_compensation():
 
 
 def test_a_measured_table_from_a_csv_file(tmp_path):
-    (tmp_path / "errors.csv").write_text("Run 7\r\nConductance (µS);Sigma;Mean\r\n40,0;2;-4\r\n\r\n0;0;0\r\n", encoding="utf-8-sig")
+    (tmp_path / "errors.csv").write_text(
+        "Run 7\r\nConductance (µS);Sigma;Mean\r\n40,0;2;-4\r\n\r\n0;0;0\r\n", encoding="utf-8-sig"
+    )
     (tmp_path / "chip.toml").write_text('base = "chipA"\n[device]\ntable = "errors.csv"\n')
     device = find_backend(tmp_path / "chip.toml").target.device
     held = devices.table(np.full(50_000, 0.5), 0, np.random.default_rng(0), device)[1]
     assert (held.mean(), held.std()) == pytest.approx((0.45, 0.025), rel=0.02)
-    for text, message in (("conductance,sigma\n1,0,5\n", "line 2"), ("g,s\n1,2\n", "no header"), ("conductance,sigma\ninf,1\n", "line 2"), ("conductance,sigma\n1,-1\n", "device.table")):
+    for text, message in (
+        ("conductance,sigma\n1,0,5\n", "line 2"),
+        ("g,s\n1,2\n", "no header"),
+        ("conductance,sigma\ninf,1\n", "line 2"),
+        ("conductance,sigma\n1,-1\n", "device.table"),
+    ):
         (tmp_path / "errors.csv").write_text(text)
         with pytest.raises(CimcError, match=message):
             find_backend(tmp_path / "chip.toml")
 
 
 def test_a_plug_in_model_is_found_through_its_entry_point(tmp_path, monkeypatch):
-    (tmp_path / "fading.py").write_text("def model(wanted, age, rng, device):\n    return wanted, wanted * dict(device.parameters)['left']\n")
+    (tmp_path / "fading.py").write_text(
+        "def model(wanted, age, rng, device):\n    return wanted, wanted * dict(device.parameters)['left']\n"
+    )
     (tmp_path / "fading-1.dist-info").mkdir()
     (tmp_path / "fading-1.dist-info" / "entry_points.txt").write_text("[cimc.devices]\nfading = fading:model\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -109,7 +123,9 @@ def test_a_plug_in_model_is_found_through_its_entry_point(tmp_path, monkeypatch)
 
 def test_physics_applies_in_training_and_a_chip_ages(tmp_path):
     x = torch.randn(256, 12)
-    model = cimc.compile(mlp().eval(), chip("chipC", array={"max_copies": 1}, noise=QUIET), data=[x], digital=["3", "5"])
+    model = cimc.compile(
+        mlp().eval(), chip("chipC", array={"max_copies": 1}, noise=QUIET), data=[x], digital=["3", "5"]
+    )
     quiet, errors = model(x), []
     for age in (0, "1h", None, "10y"):
         with cimc.programmed(model, seed=2, age=age):

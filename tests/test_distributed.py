@@ -34,14 +34,23 @@ for stage in (lambda: None, lambda: cimc.start_qat(model), lambda: cimc.map_to_c
         optimizer.step()
 own = [each.detach().clone() for each in (*model.parameters(), model.get_extra_state())]
 cimc.train(model, data, {"epochs": 3, "stages": {"qat": 0.5, "bat": 0.5}, "kl": {"threshold": 1e-9, "patience": 1}},
-           on_epoch=lambda entry: None, track=lambda items, *_: (own.extend(each.detach().clone() for each in model.parameters()), items)[1])
+           track=lambda items, *_: (own.extend(each.detach().clone() for each in model.parameters()), items)[1])
 torch.save((own, model.state_dict(), cimc.summary(model)), f"rank{rank}.pt")
 distributed.destroy_process_group()
 """
 
 
 def torchrun(*words):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
     done = subprocess.run([*command, *map(str, words)], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout

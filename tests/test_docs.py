@@ -43,8 +43,13 @@ def test_links_lead_somewhere():
             linked = page.parent / path if path else page
             assert linked.exists(), f"{page.name}: {path}"
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], f"{page.name}: {anchor}"
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                f"{page.name}: {anchor}"
+            )
 
 
 def test_the_example_of_ones_own_loop(cli):
-    assert runpy.run_path(ROOT / "examples" / "own_loop.py")["result"]["mean"] > 0.75 and Path("build/own-loop/model.onnx").exists()
+    assert (
+        runpy.run_path(ROOT / "examples" / "own_loop.py")["result"]["mean"] > 0.75
+        and Path("build/own-loop/model.onnx").exists()
+    )

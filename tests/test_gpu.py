@@ -52,7 +52,9 @@ def three_ways(model, x):
 def test_the_same_bits_as_the_cpu_with_noise_too(in_triton, case):
     make, shape, target = CASES[case]
     x = torch.randn(shape) if case != "packed groups" else torch.rand(shape)
-    model = cimc.compile(make().eval(), target, data=[x], layers={"*": {"input_bits": 4 if case == "convolution" else 8}})
+    model = cimc.compile(
+        make().eval(), target, data=[x], layers={"*": {"input_bits": 4 if case == "convolution" else 8}}
+    )
     wanted = three_ways(model, x)
     for ours, theirs in zip(three_ways(in_triton(model), x.to(DEVICE)), wanted, strict=True):
         assert torch.equal(ours, theirs)

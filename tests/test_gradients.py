@@ -35,7 +35,10 @@ def sliced_reference(layer, x, weight, input_step, weight_step):
         F.unfold(codes, 3, padding=1).unflatten(1, (-1, 9)).permute(0, 3, 2, 1).flatten(2),
         weights.movedim(1, -1).flatten(1),
     )
-    pulses, cells = len(target.pulse_places(layer.source.bits, layer.source.signed)), target.cells(layer.weight_quantizer.bits)
+    pulses, cells = (
+        len(target.pulse_places(layer.source.bits, layer.source.signed)),
+        target.cells(layer.weight_quantizer.bits),
+    )
 
     def digit(value, index, bits, count):
         exact = value.sign() * (value.abs().long() >> index * bits & 2**bits - 1)

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from support import ENCODINGS, SHARED, chip, loop_mvm, needs_shared
 
 import cimc
-from cimc.kernels.programming import programmed
 from cimc import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.library import available_paths, using_path
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, patches_of
+from cimc.kernels.programming import programmed
 from cimc.kernels.tiling import Block, Tile, blocks_of, split_cells, split_evenly, spread, weights_of
 from cimc.ops.rounding import RoundToSteps, encoded
 from cimc.target import code_range
@@ -45,7 +45,11 @@ def test_mvm_equals_a_plain_loop_on_every_path(data):
         adc={"bits": draw(1, 8), "divisor": data.draw(st.sampled_from([2, 63, 252, 4096, 100000]))},
         encoding={key: data.draw(st.sampled_from(each)) for key, each in ENCODINGS.items()},
     )
-    input_bits, weight_bits, rng = draw(2, 8 if target.encoding.conversion == "once" else 10), draw(2, 9), np.random.default_rng(draw(0, 2**32))
+    input_bits, weight_bits, rng = (
+        draw(2, 8 if target.encoding.conversion == "once" else 10),
+        draw(2, 9),
+        np.random.default_rng(draw(0, 2**32)),
+    )
     m, n, k = data.draw(st.sampled_from([(1, 1, 1), (14, 3, 70), (2, 83, 9), (3, 18, 200), (50, 2, 5)]))
     x = rng.integers(*code_range(input_bits, signed), (m, k), endpoint=True)
     w = rng.integers(*code_range(weight_bits, True), (n, k), endpoint=True)
@@ -104,7 +108,9 @@ def noisy_convolution(**changes):
     return programmed(arrays, 90, rng), patches, rng.random((6, 70), np.float32)
 
 
-@pytest.mark.parametrize("device", [{}, {"model": "pcm", "age": "1d", "ir_drop": 1e-3, "adc_gain": 0.1, "adc_offset": 0.5}])
+@pytest.mark.parametrize(
+    "device", [{}, {"model": "pcm", "age": "1d", "ir_drop": 1e-3, "adc_gain": 0.1, "adc_offset": 0.5}]
+)
 def test_noisy_results_do_not_depend_on_path_or_threads(device):
     noise, results = ReadNoise(4.0, 2**50 + 3), []
     factors = noisy_convolution()[2]

@@ -15,7 +15,10 @@ X = torch.randn(16, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 
 @pytest.mark.parametrize("scope", ["tile", "array"])
 def test_packed_tiles_share_arrays_without_overlap_and_give_the_same_bits(tmp_path, scope):
-    module, target = settled(Residual(), X), chip(array={"rows": 160, "columns": 16, "max_copies": 1, "gain_scope": scope})
+    module, target = (
+        settled(Residual(), X),
+        chip(array={"rows": 160, "columns": 16, "max_copies": 1, "gain_scope": scope}),
+    )
     pins = {"conv?": {"adc_level": 20, "dac_level": 1}, "fc": {"adc_level": 21}, "stem": {"adc_level": 22}}
     apart, packed = (cimc.compile(module, target, data=[X], pack=each, layers=pins) for each in (False, True))
     assert (cimc.summary(apart)["arrays"], cimc.summary(packed)["arrays"]) == (4, 1 if scope == "tile" else 3)
@@ -34,7 +37,9 @@ def test_max_chips_keeps_the_idlest_layers_digital_and_chips_follow_the_schedule
     summary = cimc.export(cimc.compile(Residual(), target, data=[X]), tmp_path)
     assert [each["placed"] for each in summary["layers"]] == ["digital", "array", "array", "digital"]
     assert "max_chips = 2" in summary["layers"][0]["reason"] and summary["cost"]["links_across_chips"] == 1
-    assert [line.split(",")[::2][:2] for line in (tmp_path / "mapping.csv").read_text().splitlines()[1:]] == [["0", "conv1"]] * 2 + [["1", "conv2"]] * 2
+    assert [line.split(",")[::2][:2] for line in (tmp_path / "mapping.csv").read_text().splitlines()[1:]] == [
+        ["0", "conv1"]
+    ] * 2 + [["1", "conv2"]] * 2
     with pytest.raises(CimcError, match=r"tile: conv2 needs 2 arrays, and chipA has 1 left"):
         cimc.compile(Residual(), target, data=[X], layers={"*": {"placed": "array"}})
 
@@ -69,18 +74,27 @@ def test_latency_follows_the_critical_path():
         def forward(self, x):
             return self.b(self.a(x).relu()) + self.short(x)
 
-    cost = cimc.summary(cimc.compile(Branches(), "chipA", data=[torch.rand(8, 5, 4)], layers={"*": {"input_bits": 3}}))["cost"]
+    cost = cimc.summary(cimc.compile(Branches(), "chipA", data=[torch.rand(8, 5, 4)], layers={"*": {"input_bits": 3}}))[
+        "cost"
+    ]
     assert (cost["latency_ns"], cost["samples_per_second"]) == (2 * 5 * 3 * 100, 1e9 / (5 * 3 * 100))
 
 
 @pytest.mark.parametrize(
     ("path", "size", "pins", "pulses", "picojoules", "nanoseconds"),
-    [("isaac/cimc_isaac/target.toml", 128, {"weight_bits": 2}, 8, 128 * 1.67 + 30 + 128 * 0.39, 100), ("hermes.toml", 256, {}, 1, 13400, 133)],
+    [
+        ("isaac/cimc_isaac/target.toml", 128, {"weight_bits": 2}, 8, 128 * 1.67 + 30 + 128 * 0.39, 100),
+        ("hermes.toml", 256, {}, 1, 13400, 133),
+    ],
 )
 def test_published_figures_for_one_full_array(path, size, pins, pulses, picojoules, nanoseconds):
-    summary = cimc.summary(cimc.compile(nn.Linear(size, size), ROOT / "examples" / path, data=[torch.randn(4, size)], layers={"*": pins}))
+    summary = cimc.summary(
+        cimc.compile(nn.Linear(size, size), ROOT / "examples" / path, data=[torch.randn(4, size)], layers={"*": pins})
+    )
     assert summary["arrays"] == summary["array_use"] == 1
-    assert (summary["cost"]["energy_pj"], summary["cost"]["latency_ns"]) == pytest.approx((pulses * picojoules, pulses * nanoseconds))
+    assert (summary["cost"]["energy_pj"], summary["cost"]["latency_ns"]) == pytest.approx(
+        (pulses * picojoules, pulses * nanoseconds)
+    )
 
 
 def test_a_budget_is_kept_and_spares_the_layer_that_matters():
@@ -97,6 +111,10 @@ def test_a_budget_is_kept_and_spares_the_layer_that_matters():
     for budget in (f"energy = {0.7 * full['cost']['energy_pj']:.0f} pJ", "arrays=3"):
         summary = cimc.summary(cimc.compile(module, "chipB", data=data, budget=budget))
         loud, faint = (each["input_bits"] + each["weight_bits"] for each in summary["layers"])
-        assert loud > faint and (summary["arrays"] == 3 if "arrays" in budget else summary["cost"]["energy_pj"] <= 0.7 * full["cost"]["energy_pj"])
+        assert loud > faint and (
+            summary["arrays"] == 3
+            if "arrays" in budget
+            else summary["cost"]["energy_pj"] <= 0.7 * full["cost"]["energy_pj"]
+        )
     with pytest.raises(CimcError, match="narrowest widths still need 3 arrays"):
         cimc.compile(mlp(), "chipB", budget="arrays=2")

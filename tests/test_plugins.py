@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ import torch
 from support import mlp
 
 import cimc
-from pathlib import Path
 from cimc import CimcError
 from cimc.testing import Conformance
 
@@ -47,7 +47,21 @@ def test_a_new_backend_installs_and_passes_its_suite(cli, tmp_path):
     assert cli("new-backend", "My-chip")[0] == 0 and "already exists" in cli("new-backend", "My-chip")[2]
     assert "cannot name" in cli("new-backend", "../up")[2] and "already installed" in cli("new-backend", "chipa")[2]
     assert tomllib.loads((tmp_path / "My-chip" / "pyproject.toml").read_text())["project"]["name"] == "cimc-My-chip"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-build-isolation", "--no-index", "--target", "site", "./My-chip"], check=True)
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-build-isolation",
+            "--no-index",
+            "--target",
+            "site",
+            "./My-chip",
+        ],
+        check=True,
+    )
     script = "import site, sys, pytest; site.addsitedir('site'); sys.exit(pytest.main(['-q', 'My-chip/tests']))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "6 passed" in done.stdout, done.stdout

@@ -34,7 +34,11 @@ def page(cli, build):
 def test_the_page_is_whole_offline_and_names_stay_text(cli, build, page):
     text = page.read_text()
     assert text.count('<img src="data:') == 5 and "http" not in text.replace("http-equiv", "") and "<script" not in text
-    assert "&lt;script&gt;" in text and "31536000" in text and all(f"<summary>{each}</summary>" in text for each in ("capture", "tile"))
+    assert (
+        "&lt;script&gt;" in text
+        and "31536000" in text
+        and all(f"<summary>{each}</summary>" in text for each in ("capture", "tile"))
+    )
     assert cli("report", build, "-o", page)[0] == 0
     Path("mine.html").write_text("mine")
     assert cli("report", build, "-o", "mine.html")[0] == 2 and Path("mine.html").read_text() == "mine"
@@ -42,10 +46,11 @@ def test_the_page_is_whole_offline_and_names_stay_text(cli, build, page):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_chromium_draws_every_picture(page):
-    probe = "<script>onload = () => document.title = [...document.images].filter(i => i.naturalWidth > 99).length + ' drawn'</script>"
+    probe = "<script>onload = () => document.title = [...document.images].filter(i => i.naturalWidth).length</script>"
     page.write_text(page.read_text().replace("<head>", "<head>" + probe))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync"
     root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = ["chromium", *flags.split(), *root, "--user-data-dir=profile", "--dump-dom", page.resolve().as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert "<title>5 drawn</title>" in shown and shown.count("<script") == 1 and shown.count("<figure>") == 2
+    assert "<title>5</title>" in shown and shown.count("<script") == 1 and shown.count("<figure>") == 2

@@ -33,7 +33,9 @@ def test_a_build_of_format_1_gives_the_outputs_that_it_gave(build):
 
 
 def test_a_checkpoint_of_format_1_resumes_to_the_end(cli, build):
-    status, out, err = cli("train", build, "--data", STORED / "samples.npz", "--recipe", STORED / "recipe.toml", "--resume", "--json")
+    status, out, err = cli(
+        "train", build, "--data", STORED / "samples.npz", "--recipe", STORED / "recipe.toml", "--resume", "--json"
+    )
     assert status == 0, err
     stored = json.loads((STORED / "build" / "training" / "log.jsonl").read_text())
     assert json.loads(out)["log"][0] == stored and len(json.loads(out)["log"]) == 2

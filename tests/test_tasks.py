@@ -43,14 +43,18 @@ def test_a_task_draws_batches_scores_and_shows_its_shipped_model(data, tmp_path,
         output, score = module(*inputs), task.score(lambda batch: [module(*batch)])
         pictures = task.show({"float": task.example(lambda batch: [module(*batch)])}, tmp_path)
     assert output.isfinite().all() and len(output) == len(labels) and np.isfinite(score)
-    assert len(pictures) == (name not in ("keywords", "mobilenet")) and all(Image.open(each).width > 100 for each in pictures)
+    assert len(pictures) == (name not in ("keywords", "mobilenet")) and all(
+        Image.open(each).width > 100 for each in pictures
+    )
 
 
 def test_a_run_goes_from_float_to_a_verified_export(cli, data):
     status, out, err = cli("zoo", "run", "video", "--data", data, "--epochs", 0.02, "--chips", 1, "--json")
     assert status == 0, err
     result = json.loads(out)
-    assert list(result["scores"]) == ["float", "compiled", "noise-only QAT", "BAT"] and result["distances"]["onnx"] < 1e-6
+    assert (
+        list(result["scores"]) == ["float", "compiled", "noise-only QAT", "BAT"] and result["distances"]["onnx"] < 1e-6
+    )
     assert Image.open(result["pictures"][0]).n_frames == 8
 
 
@@ -62,6 +66,13 @@ def test_missing_data_says_where_to_get_it(tmp_path, name):
 
 def test_metrics_on_cases_worked_by_hand():
     objects = torch.tensor([[0, 1, 0, 0, 10, 10], [1, 1, 0, 0, 10, 10], [0, 2, 20, 20, 30, 30.0]])
-    hit, again, elsewhere, late = [0, 1, 1, 0, 11, 10, 0.9], [0, 1, 0, 0, 10, 10, 0.8], [1, 1, 6, 0, 16, 10, 0.7], [1, 1, 0, 0, 9, 9, 0.6]
-    assert mean_average_precision(torch.tensor([late, hit, elsewhere, again]), objects) == pytest.approx((1 + 2 / 4) / 2 / 2)
+    hit, again, elsewhere, late = (
+        [0, 1, 1, 0, 11, 10, 0.9],
+        [0, 1, 0, 0, 10, 10, 0.8],
+        [1, 1, 6, 0, 16, 10, 0.7],
+        [1, 1, 0, 0, 9, 9, 0.6],
+    )
+    assert mean_average_precision(torch.tensor([late, hit, elsewhere, again]), objects) == pytest.approx(
+        (1 + 2 / 4) / 2 / 2
+    )
     assert psnr(torch.full((2, 3, 4), 0.6), torch.full((2, 3, 4), 0.5)) == pytest.approx(20, abs=1e-4)

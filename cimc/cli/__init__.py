@@ -29,7 +29,17 @@ app.command("targets")(listing.targets_command)
 app.command("passes")(listing.passes_command)
 app.add_typer(zoo.commands, name="zoo")
 
-_TAKING_SEVERAL = ("--data", "--val", "--digital", "--input-shape", "--stages", "--chip-data", "--calibration", "--vary", "--cases")
+_TAKING_SEVERAL = (
+    "--data",
+    "--val",
+    "--digital",
+    "--input-shape",
+    "--stages",
+    "--chip-data",
+    "--calibration",
+    "--vary",
+    "--cases",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -38,7 +38,9 @@ def compile_command(
     input_bits: Annotated[int | None, Option(help="One width for all layers but the first and last.")] = None,
     digital: Annotated[list[str] | None, Option(help="Layers to keep on the host in float; names or patterns.")] = None,
     layers: Annotated[Path | None, Option(help="A TOML file that pins widths, gains or placement.")] = None,
-    budget: Annotated[str | None, Option(help="Choose widths for a limit: arrays=40, or energy=2.5uJ a sample.")] = None,
+    budget: Annotated[
+        str | None, Option(help="Choose widths for a limit: arrays=40, or energy=2.5uJ a sample.")
+    ] = None,
     pack: Annotated[bool, Option("--pack", help="Let small tiles share arrays.")] = False,
     threshold: Annotated[float, Option(help="The LGVR from which a layer gets the high widths.")] = 1.0,
     widest_last: Annotated[bool, Option(help="Give the last layer the maximum widths.")] = True,

@@ -46,7 +46,11 @@ def working() -> Iterator[Track]:
     """Yields a tracker that draws progress bars. Meanwhile, what the user's code prints goes to stderr."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bars = Progress(
-        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty() or os.environ.get("LOCAL_RANK", "0") != "0", redirect_stdout=False
+        *columns,
+        console=console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty() or os.environ.get("LOCAL_RANK", "0") != "0",
+        redirect_stdout=False,
     )
 
     def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

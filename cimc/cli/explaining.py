@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from cimc.formats import cell_text
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.cli.running import Build
 from cimc.errors import CimcError
+from cimc.formats import cell_text
 
 Data = Annotated[list[Path], Option(help="One or more files or folders.")]
 Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not write.")]
@@ -35,9 +35,13 @@ def sweep_command(
     build: Build,
     vary: Annotated[list[str], Option(help="A target field and its values, such as adc.bits=3,4,5,6.")],
     data: Data,
-    calibration: Annotated[list[Path] | None, Option(help="Inputs to calibrate on.", show_default="those of --data")] = None,
+    calibration: Annotated[
+        list[Path] | None, Option(help="Inputs to calibrate on.", show_default="those of --data")
+    ] = None,
     trials: Annotated[int, Option(min=0, help="Noisy chips for each point.")] = 3,
-    output: Annotated[Path | None, Option("-o", "--output", help="The plot goes beside it.", show_default="BUILD/sweep.csv")] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="The plot goes beside it.", show_default="BUILD/sweep.csv")
+    ] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -119,8 +123,9 @@ def verify_command(
         print(f"all {result['tiles']} tiles on {result['arrays']} arrays answer as they should")
     else:
         first = result["differing"][0]
-        print("array {array} on chip {chip} is the first that differs: {layer}, rows {rows[0]}:{rows[1]}, columns {columns[0]}:{columns[1]},".format(**first), end="")
-        print(f" by {first['error']:.1%}; {len(result['differing'])} of {result['tiles']} tiles differ")
+        print("array {array} on chip {chip} is the first that differs: {layer}, by {error:.1%}".format(**first))
+        print("it holds rows {rows[0]}:{rows[1]} and columns {columns[0]}:{columns[1]}".format(**first), end="")
+        print(f"; {len(result['differing'])} of {result['tiles']} tiles differ")
     raise Exit(not result["passed"])
 
 
@@ -129,4 +134,6 @@ def _refuse_foreign(path: Path, mark: bytes, force: bool) -> None:
     if path.exists() and not force:
         with path.open("rb") as file:
             if mark not in file.read(2048):
-                raise CimcError(f"{path} exists, and cimc did not write it", "choose another name with -o, or add --force")
+                raise CimcError(
+                    f"{path} exists, and cimc did not write it", "choose another name with -o, or add --force"
+                )

@@ -1,17 +1,15 @@
 """`cimc targets`, `cimc passes` and `cimc new-backend`."""
 
 import inspect
-from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
-
-from typer import Argument, Option, Typer
-
 import os
 import shlex
 from pathlib import Path
-from cimc.backends.scaffold import write_backend
+from typing import Annotated
+
+from typer import Argument, Option
+
 from cimc.backends import find_backend, installed_backends
+from cimc.backends.scaffold import write_backend
 from cimc.cli.display import Json, show_json, show_table
 from cimc.errors import CimcError
 from cimc.target import AnalogTarget, Target, Widths

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from cimc.measurements import remember
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.errors import CimcError
+from cimc.measurements import remember
 
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
@@ -20,9 +20,13 @@ def eval_command(
     trials: Annotated[int, Option(min=0, help="How many freshly programmed chips.")] = 5,
     engine: Annotated[Engine | None, Option(help="ONNX Runtime has no noise.", show_default="torch")] = None,
     seed: Annotated[int, Option(min=0, help="Of the first chip.")] = 0,
-    age: Annotated[str | None, Option(help="Since programming, such as 1h, 1d or 1y.", show_default="the target's")] = None,
+    age: Annotated[
+        str | None, Option(help="Since programming, such as 1h, 1d or 1y.", show_default="the target's")
+    ] = None,
     device: Device = "cpu",
-    calibrate_chip: Annotated[bool, Option("--calibrate-chip", help="Correct each chip's offsets, in the runtime.")] = False,
+    calibrate_chip: Annotated[
+        bool, Option("--calibrate-chip", help="Correct each chip's offsets, in the runtime.")
+    ] = False,
     chip_data: Annotated[list[Path] | None, Option(help="Inputs for that.", show_default="those of --data")] = None,
     as_json: Json = False,
 ) -> None:

@@ -11,7 +11,9 @@ from cimc.training.memory import keep_freed_memory
 
 def bench_command(
     target: Annotated[str, Option(help="A backend's name, or a target TOML file.")] = "chipA",
-    cases: Annotated[list[str] | None, Option(help="Such as wide, transformer or resnet20-step.", show_default="all")] = None,
+    cases: Annotated[
+        list[str] | None, Option(help="Such as wide, transformer or resnet20-step.", show_default="all")
+    ] = None,
     device: Device = "cpu",
     repeats: Annotated[int, Option(min=1)] = 7,
     as_json: Json = False,
@@ -26,7 +28,12 @@ def bench_command(
         show_json(result)
         return
     rows = [
-        [case * (index == 0), name, f"{1000 * seconds:.3g}" if seconds < 0.1 else f"{1000 * seconds:.0f}", f"{seconds / times['cimc']:.2f}"]
+        [
+            case * (index == 0),
+            name,
+            f"{1000 * seconds:.3g}" if seconds < 0.1 else f"{1000 * seconds:.0f}",
+            f"{seconds / times['cimc']:.2f}",
+        ]
         for case, times in result["seconds"].items()
         for index, (name, seconds) in enumerate(times.items())
     ]

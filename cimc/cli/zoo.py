@@ -22,10 +22,16 @@ def zoo_list(as_json: Json = False) -> None:
         tasks = [{"name": name, "description": each.description, "data": each.data} for name, each in TASKS.items()]
         show_json({"models": models, "data": list(map(asdict, data_entries())), "tasks": tasks})
         return
-    rows = [[each.name, each.description, f"{each.parameters:,}", each.dataset, f"{each.accuracy:.2%}"] for each in entries()]
+    rows = [
+        [each.name, each.description, f"{each.parameters:,}", each.dataset, f"{each.accuracy:.2%}"]
+        for each in entries()
+    ]
     show_table(["model (zoo get)", "", "parameters", "trained on", "test accuracy"], rows)
     print()
-    show_table(["data (zoo get)", "", "samples"], [[each.name, each.description, f"{each.samples:,}"] for each in data_entries()])
+    show_table(
+        ["data (zoo get)", "", "samples"],
+        [[each.name, each.description, f"{each.samples:,}"] for each in data_entries()],
+    )
     print()
     show_table(["task (zoo run)", "", "data"], [[name, each.description, each.data] for name, each in TASKS.items()])
 
@@ -56,7 +62,9 @@ def zoo_run(
     weight_bits: Annotated[int | None, Option(help="One width for all layers but the first and last.")] = None,
     input_bits: Annotated[int | None, Option(help="One width for all layers but the first and last.")] = None,
     epochs: Annotated[float | None, Option(min=0, help="Of 100 steps each.", show_default="the task's")] = None,
-    chips: Annotated[int | None, Option(min=1, help="How many noisy chips to score.", show_default="the task's")] = None,
+    chips: Annotated[
+        int | None, Option(min=1, help="How many noisy chips to score.", show_default="the task's")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace a trained build.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -66,7 +74,9 @@ def zoo_run(
     keep_freed_memory()
     with working() as track:
         widths = {"weight_bits": weight_bits, "input_bits": input_bits}
-        result = run_task(name, target, data or (), output, epochs=epochs, chips=chips, force=force, track=track, **widths)
+        result = run_task(
+            name, target, data or (), output, epochs=epochs, chips=chips, force=force, track=track, **widths
+        )
     if as_json:
         show_json(result)
         return
@@ -76,6 +86,8 @@ def zoo_run(
         spread = f"± {score_text(metric, score['std'])} over {score['chips']} chips" * (score["chips"] > 1)
         rows.append([step, score_text(metric, score["mean"]), spread])
     show_table([f"{name} on {result['target']}", metric, ""], rows)
-    distances = (f"{key} {f'{100 * value:.2g}% off' if value else 'equal'}" for key, value in result["distances"].items())
+    distances = (
+        f"{key} {f'{100 * value:.2g}% off' if value else 'equal'}" for key, value in result["distances"].items()
+    )
     print(f"\nagainst the trainable graph: {', '.join(distances)}")
     print(f"wrote {', '.join([result['build'], *result['pictures']])} in {result['seconds']} s")

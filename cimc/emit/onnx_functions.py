@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from cimc.kernels.pulses import pulse_table
-from cimc.runtime.program import TileRecord
 from cimc.emit.builder import Builder
 from cimc.kernels.patches import Window
-from cimc.kernels.tiling import split_evenly
-from cimc.runtime.program import LayerRecord
-from cimc.target import AnalogTarget, code_range
+from cimc.kernels.pulses import pulse_table
+from cimc.runtime.program import LayerRecord, TileRecord
+from cimc.target import AnalogTarget
 
 QUANTIZE_INPUTS = ["x", "step", "low", "high"]
 RESCALE_INPUTS = ["acc", "multiplier", "offset", "shift", "low", "high"]
@@ -47,7 +45,9 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     """
     groups, cells = layer.window.groups, target.cells(layer.weight_bits)
     places, dac_levels = target.conversion_places(layer.input_bits, layer.signed), {tile.dac_level for tile in tiles}
-    heights = list({tile.part // cells: min(tile.rows, layer.rows) for tile in sorted(tiles, key=lambda each: each.part)}.values())
+    heights = list(
+        {tile.part // cells: min(tile.rows, layer.rows) for tile in sorted(tiles, key=lambda each: each.part)}.values()
+    )
     codes, index, positions = _addressed(op, layer.window, layer.rows // math.prod(layer.window.kernel) * groups)
     # A DAC level that never meets the pulse limit only scales the sums, so all such levels share one product.
     limited = sorted(level for level in dac_levels if target.dac.limits(level))
@@ -57,7 +57,9 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
         for each in limited if level is None else [level]:
             weight = op.Where(op.Equal("dac_level", np.int32(each)), np.int32(level is not None), weight)
         term = op.Mul(
-            _tile_sums(op, codes, index, pulse_table(target, layer.input_bits, layer.signed, level), layer, target, heights),
+            _tile_sums(
+                op, codes, index, pulse_table(target, layer.input_bits, layer.signed, level), layer, target, heights
+            ),
             op.Mul(weight, "copies"),
         )
         sums = op.Add(sums, term) if sums else term
@@ -67,12 +69,18 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     converted = op.Clip(op.Round(op.Mul(op.Cast(sums, to=TensorProto.FLOAT), gain)), *np.float32(target.adc.codes))  # type: ignore[misc, arg-type]
     by_pulse = op.Reshape(op.Cast(converted, to=TensorProto.INT32), [len(heights), groups, len(places), -1])
     acc = None
-    for place, part in zip(places, op.Split(by_pulse, axis=2, num_outputs=len(places), outputs=len(places)), strict=True):
+    for place, part in zip(
+        places, op.Split(by_pulse, axis=2, num_outputs=len(places), outputs=len(places)), strict=True
+    ):
         acc = op.Add(acc, op.Mul(part, np.int32(place))) if acc else part
     if any(tile.zero for tile in tiles):
-        zeros = np.repeat([next(each.zero for each in tiles if each.cell == cell) for cell in range(cells)], layer.columns // groups)
+        zeros = np.repeat(
+            [next(each.zero for each in tiles if each.cell == cell) for cell in range(cells)], layer.columns // groups
+        )
         levels = op.Cast(op.Mul(op.Mul("dac_level", "copies"), "adc_level"), to=TensorProto.DOUBLE)
-        factor = op.Cast(op.Mul(op.Div(levels, np.float64(target.adc.divisor)), zeros.astype(np.float64)), to=TensorProto.FLOAT)
+        factor = op.Cast(
+            op.Mul(op.Div(levels, np.float64(target.adc.divisor)), zeros.astype(np.float64)), to=TensorProto.FLOAT
+        )
         rows = _rows(op, op.Unsqueeze(op.Cast(codes, to=TensorProto.DOUBLE), [0]), index, layer, heights)
         driven = op.Concat(*(op.Unsqueeze(op.ReduceSum(each, [2]), [0]) for each in rows), axis=0)
         share = op.Cast(op.Round(op.Mul(op.Cast(driven, to=TensorProto.FLOAT), factor)), to=TensorProto.INT32)
@@ -126,7 +134,10 @@ def _tile_sums(
     # On AVX2, ONNX Runtime's byte product saturates above 128.
     narrow = table.max() + zero <= 128 and target.cell.bits < 8
     pulses = op.Gather((table + zero).astype(np.uint8) if narrow else table.astype(np.float64), codes, axis=1)
-    rows, cells = _rows(op, pulses, index, layer, heights), ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)]
+    rows, cells = (
+        _rows(op, pulses, index, layer, heights),
+        ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)],
+    )
     if len(heights) > 1:
         cells = op.Split(cells[0], heights, axis=1, outputs=len(heights))
     sums = []

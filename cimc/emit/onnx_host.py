@@ -1,6 +1,7 @@
 """The host's operators through torch's ONNX exporter, with an opaque node for each of cimc's own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import onnx
@@ -8,10 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from functools import partial
-from cimc.emit.onnx_loops import scan
-from cimc.ops.recurrent import Recurrence
 from cimc.emit.builder import Builder
+from cimc.emit.onnx_loops import scan
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
@@ -20,6 +19,7 @@ from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
+from cimc.ops.recurrent import Recurrence
 from cimc.ops.rescale import Rescale
 
 OPSET = 21
@@ -113,7 +113,9 @@ def _loop_body(graph: Graph, key: str, expand: Expansion, op: Builder, x: str) -
         if layer is None or isinstance(layer, ArrayLayer):
             x = expand(op, str(node.target), x)
         else:
-            weights = expand(op, str(node.target), "") if layer.weight_quantizer else layer.filters().detach().cpu().numpy()
+            weights = (
+                expand(op, str(node.target), "") if layer.weight_quantizer else layer.filters().detach().cpu().numpy()
+            )
             x = op.MatMul(x, op.Transpose(weights))
             x = x if layer.bias is None else op.Add(x, layer.bias.detach().cpu().numpy())
     return x

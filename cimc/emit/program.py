@@ -1,13 +1,13 @@
 """The deployment IR of a compiled model, and its weight mapping table."""
 
 import csv
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from collections import defaultdict
-from cimc.formats import cell_text
 from cimc.errors import CimcError
+from cimc.formats import cell_text
 from cimc.ir.mapping import place, schedule
 from cimc.ir.model import CompiledModel
 from cimc.kernels.arrays import IntegerRescale
@@ -76,7 +76,10 @@ def program_of(model: CompiledModel) -> Program:
         preprocessing=model.provenance.preprocessing,
         guessed_scales=model.provenance.guessed_scales,
         layers=layers,
-        arrays=tuple(ArrayRecord(index=index, chip=index // target.array.per_chip, tiles=tuple(arrays[index])) for index in sorted(arrays)),
+        arrays=tuple(
+            ArrayRecord(index=index, chip=index // target.array.per_chip, tiles=tuple(arrays[index]))
+            for index in sorted(arrays)
+        ),
         rescales=rescales,
         schedule=tuple(tuple(str(node.target) for node in stage) for stage in schedule(graph)),
     )

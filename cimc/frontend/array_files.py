@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cimc.frontend.large_files import load_numpy
 from cimc.errors import CimcError, first_line
 from cimc.frontend.file_kinds import Kind, identify
+from cimc.frontend.large_files import load_numpy
 from cimc.frontend.pickles import load_pickle
 from cimc.frontend.state_dicts import load_safetensors
 from cimc.inputs import InputSpec

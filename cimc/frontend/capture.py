@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-
 from torch.utils.flop_counter import FlopCounterMode
-from cimc.frontend.recurrences import SplitRecurrences
+
 from cimc.errors import CimcError, first_line
 from cimc.frontend import modes
 from cimc.frontend.functional import functional, tidy
 from cimc.frontend.guards import input_specs
+from cimc.frontend.recurrences import SplitRecurrences
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.operators import arguments, base_name
 from cimc.ir.signature import Constant, Signature, Tree
@@ -75,7 +75,9 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
         for name, each in parameters.items()
         if name not in given and isinstance(each.default, Constant)
     }
-    signature = Signature(positional=tuple(positional), arguments=given | defaults, result=result, inputs=specs, macs=macs)
+    signature = Signature(
+        positional=tuple(positional), arguments=given | defaults, result=result, inputs=specs, macs=macs
+    )
     with quiet_tracing():
         return Capture(_graph_of(functional(program), target), signature, tuple(example), notes)
 

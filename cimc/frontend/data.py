@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cimc.frontend.large_files import joined
 from cimc.errors import CimcError
 from cimc.frontend.array_files import read_arrays
 from cimc.frontend.image_folders import is_picture, read_pictures
+from cimc.frontend.large_files import joined
 from cimc.frontend.text_files import TEXT_SUFFIXES, read_texts
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing, arrange

@@ -5,9 +5,9 @@ from torch import fx
 from torch.export import ExportedProgram, default_decompositions
 from torch.export.graph_signature import OutputKind
 
-from cimc.frontend.recurrences import STATES
 from cimc.errors import CimcError
 from cimc.frontend.modes import BATCH_NORM, DROPOUT
+from cimc.frontend.recurrences import STATES
 from cimc.ir.operators import aten, base_name, is_allowed, name_of
 
 _CHECKS = (

@@ -126,7 +126,9 @@ def _describe_inputs(transformers: Any, source: str, model: Any) -> tuple[tuple[
     if model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):  # Whisper's 30 seconds
         sound = InputSpec(name="input_features", shape=(1, config.num_mel_bins, 2 * config.max_source_positions))
         tokens = InputSpec(name="decoder_input_ids", dtype="int64", shape=(1, 16))
-        return (sound, tokens) if config.is_encoder_decoder and not classes else (sound,), Preprocessing(classes=classes)
+        return (sound, tokens) if config.is_encoder_decoder and not classes else (sound,), Preprocessing(
+            classes=classes
+        )
     if model.main_input_name != "input_ids":
         return None, Preprocessing(classes=classes)
     limit = getattr(config, "max_position_embeddings", None)

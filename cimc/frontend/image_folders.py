@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from cimc.errors import CimcError, first_line, suggest
 from cimc.frontend.large_files import room_for
 from cimc.frontend.picture_labels import listed_pictures
-from cimc.errors import CimcError, first_line, suggest
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing, Resize
 
@@ -28,7 +28,9 @@ def read_pictures(
     tables = [listed_pictures(path, preprocessing.classes) for path in paths]
     if all(tables):
         listed = [pair for table in tables for pair in table or ()]
-        return _pixels(paths[0], [file for file, _ in listed], specs, preprocessing), np.array([label for _, label in listed])
+        return _pixels(paths[0], [file for file, _ in listed], specs, preprocessing), np.array(
+            [label for _, label in listed]
+        )
     if any(tables):
         raise CimcError("some of the picture folders have a labels table, and others none", "give folders of one kind")
     files: list[tuple[Path, str | None]] = []
@@ -50,7 +52,9 @@ def read_pictures(
     return _pixels(paths[0], [file for file, _ in files], specs, preprocessing), labels
 
 
-def _pixels(root: Path, pictures: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
+def _pixels(
+    root: Path, pictures: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
+) -> dict[str, np.ndarray]:
     name, (channels, height, width) = _layout(root, pictures, specs, preprocessing)
     pixels = room_for((len(pictures), channels, height, width), np.uint8)
     for index, file in enumerate(pictures):

@@ -18,7 +18,9 @@ def load_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     with np.load(path, allow_pickle=False) as archive:
         members = {each.filename.removesuffix(".npy"): each for each in archive.zip.infolist()}
         return {
-            name: _mapped(path, each) if each.compress_type == zipfile.ZIP_STORED and each.file_size >= LARGE else archive[name]
+            name: _mapped(path, each)
+            if each.compress_type == zipfile.ZIP_STORED and each.file_size >= LARGE
+            else archive[name]
             for name, each in members.items()
         }
 
@@ -40,7 +42,9 @@ def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
         file.seek(member.header_offset + 26)  # the lengths of the two fields that end a member's own header
         file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
         old = np.lib.format.read_magic(file) == (1, 0)
-        shape, by_column, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+        shape, by_column, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+            file
+        )
         if dtype.hasobject or np.prod(shape, dtype=np.float64) * dtype.itemsize > member.file_size:
             raise ValueError(f"{member.filename} is not a whole array of numbers")
         return np.memmap(path, dtype, "r", file.tell(), shape, "F" if by_column else "C")

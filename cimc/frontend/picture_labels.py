@@ -20,6 +20,8 @@ def listed_pictures(folder: Path, classes: Sequence[str]) -> list[tuple[Path, in
         label = row.label or ""
         if not (label.isdecimal() or label.casefold() in numbers):
             hint = suggest(label, classes) if classes else "count classes from 0"
-            raise CimcError(f"{row.place}: the label {label!r} is neither a class number nor a class of the model", hint)
+            raise CimcError(
+                f"{row.place}: the label {label!r} is neither a class number nor a class of the model", hint
+            )
         found.append((file, int(label) if label.isdecimal() else numbers[label.casefold()]))
     return found

@@ -13,7 +13,9 @@ from cimc.ops.recurrent import float_states, hidden_part
 _library = torch.library.Library("cimc", "FRAGMENT")
 _library.define("states(Tensor gates, Tensor state, Tensor weight, Tensor? bias, str cell) -> Tensor")
 _library.impl("states", float_states, "CompositeExplicitAutograd")
-torch.library.register_fake("cimc::states", lambda gates, state, *_: state.new_empty(gates.shape[0], *state.shape), lib=_library)
+torch.library.register_fake(
+    "cimc::states", lambda gates, state, *_: state.new_empty(gates.shape[0], *state.shape), lib=_library
+)
 STATES = torch.ops.cimc.states.default
 
 _CELLS = {

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.flop_counter import FlopCounterMode
 
 from cimc.frontend.modes import BATCH_NORM
 from cimc.ir.graph import Batch, Graph, first_input
@@ -18,7 +17,9 @@ _LEAST_SAMPLES, _MOST_SAMPLES = 4, 256
 _MOST_ELEMENTS = 2**21
 
 
-def guessed_inputs(graph: Graph, example: Batch, batch_is_free: bool, macs: int, track: Track) -> tuple[Batch, Calibration]:
+def guessed_inputs(
+    graph: Graph, example: Batch, batch_is_free: bool, macs: int, track: Track
+) -> tuple[Batch, Calibration]:
     """Inputs that give the BatchNorm layers the statistics that they remember, else unit-normal ones."""
     norms = [node for node in graph.fx.nodes if node.target is BATCH_NORM]
     count = min(_MOST_SAMPLES, _MOST_ELEMENTS // sum(math.prod(each.shape[1:]) for each in example))

@@ -8,9 +8,9 @@ import numpy as np
 
 from cimc.errors import CimcError, suggest
 from cimc.frontend.text_tables import Row, read_rows
-from cimc.settings import read_text
 from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing, Tokenizer
+from cimc.preprocessing import Preprocessing
+from cimc.settings import read_text
 
 TEXT_SUFFIXES = (".tsv", ".csv", ".txt")
 DEFAULT_LENGTH = 128  # tokens
@@ -71,7 +71,9 @@ def load_tokenizer(settings: Any) -> Any:
 
 
 def _running_text(path: Path) -> str:
-    return read_text(path) if path.suffix.lower() == ".txt" else "\n".join(" ".join(row.texts) for row in read_rows(path))
+    return (
+        read_text(path) if path.suffix.lower() == ".txt" else "\n".join(" ".join(row.texts) for row in read_rows(path))
+    )
 
 
 def windows(texts: list[str], tokenizer: Any, length: int, path: Path) -> tuple[np.ndarray, np.ndarray]:

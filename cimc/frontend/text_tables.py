@@ -3,12 +3,12 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from collections.abc import Sequence
-from cimc.settings import read_text
 from cimc.errors import CimcError
+from cimc.settings import read_text
 
 _LABEL_COLUMNS = ("label", "labels", "y", "target", "class")
 _TEXT_COLUMNS = (

@@ -13,7 +13,9 @@ from cimc.ops.layer import Layer
 from cimc.target import AnalogTarget
 
 
-def counts(layer: Layer, target: AnalogTarget, input_bits: int, signed: bool, tiles: list[tuple[int, int]]) -> dict[str, float]:
+def counts(
+    layer: Layer, target: AnalogTarget, input_bits: int, signed: bool, tiles: list[tuple[int, int]]
+) -> dict[str, float]:
     """For one sample, where each of the layer's tiles drives some rows, copies included, and reads some columns."""
     positions, cost = layer.macs // (layer.rows * layer.columns), target.cost
     pulses = positions * len(target.pulse_places(input_bits, signed))
@@ -37,14 +39,22 @@ def estimate(graph: Graph) -> tuple[dict[fx.Node, dict[str, float]], dict[str, A
         # Tiles that share an array take turns.
         turns = Counter(each.array for each in layer.places)
         busy.update({array: count * own["latency_ns"] for array, count in turns.items()})
-        own |= {"latency_ns": own["latency_ns"] * max(turns.values(), default=1), "area_mm2": len(turns) * target.cost.array_mm2}
+        own |= {
+            "latency_ns": own["latency_ns"] * max(turns.values(), default=1),
+            "area_mm2": len(turns) * target.cost.array_mm2,
+        }
     needs, finish, crossings = dependencies(graph), dict[fx.Node, float](), 0
-    chips = {node: {each.array // target.array.per_chip for each in layer.places} for node, layer in graph.calls(ArrayLayer)}
+    chips = {
+        node: {each.array // target.array.per_chip for each in layer.places} for node, layer in graph.calls(ArrayLayer)
+    }
     for node in nx.topological_sort(needs):
         finish[node] = found[node]["latency_ns"] + max((finish[each] for each in needs.predecessors(node)), default=0)
         crossings += sum(len(chips[each] | chips[node]) > 1 for each in needs.predecessors(node))
     slowest = max(busy.values(), default=0)
-    summed = {key: sum(each[key] for each in found.values()) for key in ("conversions", "array_reads", "row_drives", "energy_pj")}
+    summed = {
+        key: sum(each[key] for each in found.values())
+        for key in ("conversions", "array_reads", "row_drives", "energy_pj")
+    }
     return found, summed | {
         "latency_ns": max(finish.values(), default=0),
         "samples_per_second": 1e9 / slowest if slowest else None,

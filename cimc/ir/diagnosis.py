@@ -78,7 +78,12 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
 
     def times(inputs: Tensor, weights: Tensor) -> np.ndarray:
         matrix = weights.movedim(1, -1).reshape(layer.window.groups, -1, layer.rows).cpu()
-        return (inputs.unflatten(1, (layer.window.groups, -1)).transpose(0, 1) @ matrix.mT).transpose(0, 1).flatten(1).numpy()
+        return (
+            (inputs.unflatten(1, (layer.window.groups, -1)).transpose(0, 1) @ matrix.mT)
+            .transpose(0, 1)
+            .flatten(1)
+            .numpy()
+        )
 
     quantized = layer.quantized_filters()
     stages, record = [times(rows, filters), times(rows, quantized), times(rounded, quantized)], {}
@@ -95,19 +100,32 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
         return float(np.sqrt(np.square((error - error.mean(0) * bool(norm)) * weight).mean())) / spread
 
     order = ("weight_rounding", "input_rounding", "adc_rounding", "adc_clamping")
-    errors = dict.fromkeys(CAUSES, 0.0) | {cause: size(after - before) for cause, before, after in zip(order, stages, stages[1:], strict=False)}
+    errors = dict.fromkeys(CAUSES, 0.0) | {
+        cause: size(after - before) for cause, before, after in zip(order, stages, stages[1:], strict=False)
+    }
     if len(stages) > len(order):
         errors["noise"] = float(np.sqrt(np.square((stages[-1] - stages[-2]) * weight).mean())) / spread
     cause = max(errors, key=errors.__getitem__)
     total = float(np.hypot(size(stages[min(len(order), len(stages) - 1)] - stages[0]), errors["noise"]))
-    return {"name": layer.name, "total": total, **errors, "cause": cause, "advice": _advice(layer, cause, graph), **record}
+    return {
+        "name": layer.name,
+        "total": total,
+        **errors,
+        "cause": cause,
+        "advice": _advice(layer, cause, graph),
+        **record,
+    }
 
 
 def _on_chip(layer: ArrayLayer, arrays: Arrays, sample: Patches, rng: np.random.Generator) -> list[np.ndarray]:
     """The layer with an ADC that never clamps, with the real one, and with noise too."""
     target, units = arrays.target, layer.units(arrays.tiles).astype(np.float32)
     endless = target.model_copy(update={"adc": target.adc.model_copy(update={"bits": 24, "signed": True})})
-    chips = (replace(arrays, target=endless), product.QUIET), (arrays, product.QUIET), (programmed(arrays, layer.rows, rng), ReadNoise.drawn(target.noise.read, rng))
+    chips = (
+        (replace(arrays, target=endless), product.QUIET),
+        (arrays, product.QUIET),
+        (programmed(arrays, layer.rows, rng), ReadNoise.drawn(target.noise.read, rng)),
+    )
     return [product.weighted(chip, sample, units, noise, torch.get_num_threads()) for chip, noise in chips]
 
 
@@ -122,12 +140,19 @@ def _histogram(arrays: Arrays, sample: Patches) -> list[float]:
 
 def _advice(layer: Layer, cause: str, graph: Graph) -> str:
     if cause in ("weight_rounding", "input_rounding"):
-        name, quantizer = ("weight_bits", layer.weight_quantizer) if cause == "weight_rounding" else ("input_bits", layer.source)
+        name, quantizer = (
+            ("weight_bits", layer.weight_quantizer) if cause == "weight_rounding" else ("input_bits", layer.source)
+        )
         if quantizer and quantizer.bits < getattr(graph.target.precision, name).max:
             return f"--layers with {name} = {quantizer.bits + 1}"
         return f"cimc train, or --digital {layer.name}"
     if cause == "noise":
-        return f"--layers with tile_rows = {-(-layer.blocks(graph.analog_target())[0].rows // 2)}, for more copies; or eval --calibrate-chip"
+        half = -(-layer.blocks(graph.analog_target())[0].rows // 2)
+        return f"--layers with tile_rows = {half}, for more copies; or eval --calibrate-chip"
     if layer.pins.adc_level or layer.pins.dac_level:
         return f"unpin its gains, or pin a {'lower' if cause == 'adc_clamping' else 'higher'} adc_level"
-    return "compile with --data like this, or raise adc.bits" if cause == "adc_clamping" else "cimc train, or raise adc.bits"
+    return (
+        "compile with --data like this, or raise adc.bits"
+        if cause == "adc_clamping"
+        else "cimc train, or raise adc.bits"
+    )

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 
-from cimc.ops.recurrent import HiddenStates, Recurrence
-from cimc.ir.node_records import graph_of, node_record
-from cimc.ir.operators import any_operator
 from cimc.errors import CimcError
-from cimc.ir.operators import base_name
+from cimc.ir.node_records import graph_of, node_record
+from cimc.ir.operators import any_operator, base_name
 from cimc.ops.base import Op
+from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.target import AnalogTarget, Target
 
 Batch = tuple[Tensor, ...]

@@ -85,7 +85,9 @@ def place(graph: Graph) -> None:
     floor, limit = Floor(target, graph.packed), target.array.most_arrays
     for layer in layers:
         before = floor.used
-        places = tuple(floor.take(tile.block, layer.pins.copies, (tile.dac_level, tile.adc_level)) for tile in layer.tiles())
+        places = tuple(
+            floor.take(tile.block, layer.pins.copies, (tile.dac_level, tile.adc_level)) for tile in layer.tiles()
+        )
         if limit and floor.used > limit:
             raise CimcError(
                 f"{layer.name} needs {floor.used - before} arrays, and {target.name} has {limit - before} left",

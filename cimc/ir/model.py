@@ -10,18 +10,16 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from cimc.ops import ranks
-from cimc.ops.gains import Gains
-from cimc.ops.quantizer import Quantizer
-from cimc.ir.graph import Stage
-from cimc.ir.mapping import place
-from cimc.target import age_in_seconds
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph
 from cimc.ir.signature import Signature
+from cimc.ops import ranks
 from cimc.ops.array_layer import ArrayLayer, Chip
+from cimc.ops.gains import Gains
+from cimc.ops.quantizer import Quantizer
 from cimc.preprocessing import Preprocessing
 from cimc.settings import differences
+from cimc.target import age_in_seconds
 
 Calibration = Literal["data", "sample", "batchnorm", "normal"]
 
@@ -74,7 +72,10 @@ class CompiledModel(nn.Module):
         # The kernels are opaque to torch.compile, so it leaves the graph as it is and compiles what lies around it.
         run: Any = torch.compiler.disable(self.graph.forward) if torch.compiler.is_compiling() else self.graph
         outputs = [each.contiguous() for each in run(*self.signature.flatten(args, kwargs))]
-        if shared and (first := next((index for index, each in enumerate(outputs) if each.requires_grad), None)) is not None:
+        if (
+            shared
+            and (first := next((index for index, each in enumerate(outputs) if each.requires_grad), None)) is not None
+        ):
             # DistributedDataParallel wants a gradient for every parameter, and QAT gives the steps and gains none.
             owners = *self.graph.every(Quantizer), *self.graph.every(Gains)
             outputs[first] = outputs[first] + 0 * sum(each.sum() for op in owners for each in op.parameters())

@@ -1,18 +1,16 @@
 """A graph as JSON and tensors, with no pickle and no code."""
 
-import math
 from dataclasses import fields
 from functools import cache
 from typing import Any, get_type_hints
 
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from cimc.ir.node_records import graph_of, node_record
-from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ir.graph import Graph, Stage
-from cimc.ir.operators import lookup, name_of
+from cimc.ir.node_records import graph_of, node_record
+from cimc.ir.operators import lookup
 from cimc.ir.verification import verify
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
@@ -21,10 +19,24 @@ from cimc.ops.gains import Gains
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
+from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ops.rescale import Rescale
 from cimc.target import Target
 
-_OPS = (ArrayLayer, Average, BatchNorm, Dropout, DropoutRate, Gains, HiddenStates, Layer, Quantizer, Recurrence, Rescale, Spread)
+_OPS = (
+    ArrayLayer,
+    Average,
+    BatchNorm,
+    Dropout,
+    DropoutRate,
+    Gains,
+    HiddenStates,
+    Layer,
+    Quantizer,
+    Recurrence,
+    Rescale,
+    Spread,
+)
 _KINDS: dict[str, Any] = {kind.kind: kind for kind in _OPS}
 
 
@@ -57,7 +69,13 @@ def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
     }
     held = {key: tensor_record(getattr(graph.tensors, key), f"tensors.{key}") for key in graph.tensors.state_dict()}
     nodes = [node_record(node) for node in graph.fx.nodes]
-    return {"stage": graph.stage.name.lower(), "packed": graph.packed, "ops": ops, "tensors": held, "nodes": nodes}, tensors
+    return {
+        "stage": graph.stage.name.lower(),
+        "packed": graph.packed,
+        "ops": ops,
+        "tensors": held,
+        "nodes": nodes,
+    }, tensors
 
 
 def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Target) -> Graph:

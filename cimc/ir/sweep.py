@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cimc.ops.recurrent import Recurrence
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.values import rescale_of
 from cimc.ops.array_layer import ArrayLayer
@@ -15,6 +14,7 @@ from cimc.ops.base import Op
 from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
+from cimc.ops.recurrent import Recurrence
 from cimc.ops.rescale import Rescale
 
 

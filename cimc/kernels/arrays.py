@@ -1,12 +1,11 @@
 """Programmed tiles, and the integer rescale that follows them."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from cimc.kernels.noise import fixed_point, with_errors
-from cimc.kernels.tiling import Tile, diagonal, spread
+from cimc.kernels.tiling import Tile
 from cimc.target import AnalogTarget
 
 
@@ -49,7 +48,9 @@ class Arrays:
     def periphery(self, index: int) -> Periphery:
         if self.peripheries:
             return self.peripheries[index]
-        gains = np.full(self.tiles[index].block.columns, self.tiles[index].adc_level / self.target.adc.divisor, np.float32)
+        gains = np.full(
+            self.tiles[index].block.columns, self.tiles[index].adc_level / self.target.adc.divisor, np.float32
+        )
         return Periphery(gains, np.zeros_like(gains), np.float32(1), np.float32(0), self.cells[index])
 
 

@@ -19,23 +19,31 @@ _RRAM_GREATEST = 40.0  # µS
 _RRAM_SIGMA = {1.0: (0.348, 16.030, -43.853, 45.393, -16.815), 86400.0: (0.701, 22.086, -50.773, 47.095, -16.458)}
 
 
-def ideal(wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics) -> tuple[np.ndarray, np.ndarray]:
+def ideal(
+    wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics
+) -> tuple[np.ndarray, np.ndarray]:
     return wanted, wanted
 
 
-def pcm(wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics) -> tuple[np.ndarray, np.ndarray]:
+def pcm(
+    wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics
+) -> tuple[np.ndarray, np.ndarray]:
     """Phase-change memory as fitted by Nandakumar et al. (2019): programming noise, drift and 1/f noise."""
     setting, drifting, reading = rng.standard_normal((3, *wanted.shape), dtype=np.float32)
     fresh = np.maximum(wanted + (0.26348 + wanted * (1.9650 - 1.1731 * wanted)) / _PCM_GREATEST * setting, 0)
     log = np.log(np.maximum(wanted, 1e-7))
-    exponent = np.abs(np.clip(0.0244 - 0.0155 * log, 0.049, 0.1) + np.clip(-0.0059 - 0.0125 * log, 0.008, 0.045) * drifting)
+    exponent = np.abs(
+        np.clip(0.0244 - 0.0155 * log, 0.049, 0.1) + np.clip(-0.0059 - 0.0125 * log, 0.008, 0.045) * drifting
+    )
     drifted = fresh * np.exp(-exponent * math.log1p(age / _PCM_FIRST_READ))
     spread = math.sqrt(math.log((age + _PCM_FIRST_READ + _PCM_READ_TIME) / (2 * _PCM_READ_TIME)))
     flicker = np.minimum(0.0088 / np.maximum(fresh, 1e-7) ** 0.65, 0.2) * spread
     return fresh, np.maximum(drifted * (1 + flicker * reading), 0)
 
 
-def rram(wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics) -> tuple[np.ndarray, np.ndarray]:
+def rram(
+    wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics
+) -> tuple[np.ndarray, np.ndarray]:
     """RRAM as fitted to Wan et al. (2022) after a second and a day. Between them sigma follows the log of the age."""
     early, late = (np.polynomial.polynomial.polyval(wanted, each) / _RRAM_GREATEST for each in _RRAM_SIGMA.values())
     sigma = early + (late - early) * np.interp(math.log(max(age, 1)), np.log(list(_RRAM_SIGMA)), [0, 1])
@@ -43,10 +51,14 @@ def rram(wanted: np.ndarray, age: float, rng: np.random.Generator, device: Devic
     return np.maximum(wanted + early * draw, 0), np.maximum(wanted + sigma * draw, 0)
 
 
-def table(wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics) -> tuple[np.ndarray, np.ndarray]:
+def table(
+    wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics
+) -> tuple[np.ndarray, np.ndarray]:
     """Measured errors, interpolated between the points."""
     conductance, sigma, mean = np.array(device.table).T
-    errors = np.interp(wanted, conductance, mean) + np.interp(wanted, conductance, sigma) * rng.standard_normal(wanted.shape)
+    errors = np.interp(wanted, conductance, mean) + np.interp(wanted, conductance, sigma) * rng.standard_normal(
+        wanted.shape
+    )
     return (programmed := np.maximum(wanted + errors, 0)), programmed
 
 
@@ -64,7 +76,9 @@ def device_model(name: str) -> DeviceModel:
         raise CimcError(f"the device model {name} failed to load: {first_line(error)}", "repair its package") from error
 
 
-def physical_cells(cells: np.ndarray, target: AnalogTarget, age: float, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+def physical_cells(
+    cells: np.ndarray, target: AnalogTarget, age: float, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
     """Cells as their devices hold them at an age, in cell units; and the factor that makes up for their drift."""
     device, largest = target.device, target.cell.largest
     paired = target.encoding.cells == "differential"

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels import library
+from cimc.kernels.arrays import IntegerRescale
 
 _SPAN = 8192  # elements a task, where there is one step
 _SWEEP = (c_void_p, c_int64, c_int64, c_float, c_float, c_int64)
@@ -28,7 +28,20 @@ def encode(x: np.ndarray, out: np.ndarray, steps: np.ndarray, low: int, high: in
     """Write the codes of `x` as integers of one or two bytes, and return whether it held a NaN."""
     steps, span = _spans(x, steps)
     nans = np.zeros(len(steps), np.int32)
-    _call("encode", (c_void_p, c_void_p, c_int64, c_void_p), x, out, out.itemsize, nans, steps, x.size, span, low, high, threads)
+    _call(
+        "encode",
+        (c_void_p, c_void_p, c_int64, c_void_p),
+        x,
+        out,
+        out.itemsize,
+        nans,
+        steps,
+        x.size,
+        span,
+        low,
+        high,
+        threads,
+    )
     return bool(nans.any())
 
 
@@ -38,16 +51,41 @@ def quantize_backward(
     """Write the input's gradient, times `1 + slope * residual`, and return that of the steps."""
     by_span, span = _spans(x, steps)
     sums = np.zeros(len(by_span), np.float32)
-    _call("quantize_backward", (*[c_void_p] * 4, c_float), x, grad, out, sums, slope, by_span, x.size, span, low, high, threads)
+    _call(
+        "quantize_backward",
+        (*[c_void_p] * 4, c_float),
+        x,
+        grad,
+        out,
+        sums,
+        slope,
+        by_span,
+        x.size,
+        span,
+        low,
+        high,
+        threads,
+    )
     return sums.reshape(steps.shape) if steps.ndim else np.array(sums.sum(dtype=np.float64), np.float32)
 
 
-def rescale(x: np.ndarray, out: np.ndarray, per_unit: float, integers: IntegerRescale, step: float, threads: int) -> None:
+def rescale(
+    x: np.ndarray, out: np.ndarray, per_unit: float, integers: IntegerRescale, step: float, threads: int
+) -> None:
     """For values whose channels come last: round `x * per_unit`, rescale that, and multiply by `step`."""
     repeats = max(1, _SPAN // 16 // len(integers.shift))  # so that the loop over channels is long
     tables = [np.tile(each.ravel(), repeats) for each in integers.right_shift_form()]
     call = library.function("rescale", *[c_void_p] * 5, c_int64, c_int64, c_float, c_int64, c_int64, c_float, c_int64)
-    call(*(each.ctypes.data for each in (x, out, *tables)), x.size, len(tables[0]), per_unit, integers.low, integers.high, step, threads)
+    call(
+        *(each.ctypes.data for each in (x, out, *tables)),
+        x.size,
+        len(tables[0]),
+        per_unit,
+        integers.low,
+        integers.high,
+        step,
+        threads,
+    )
 
 
 def _spans(x: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, int]:
@@ -55,4 +93,6 @@ def _spans(x: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def _call(name: str, own: tuple[Any, ...], *arguments: Any) -> None:
-    library.function(name, *own, *_SWEEP)(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
+    library.function(name, *own, *_SWEEP)(
+        *(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments)
+    )

@@ -63,7 +63,11 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     base, inside = tl.load(bases + position, is_position, 0), is_position[:, None] & is_column[None, :]
     whole_seed = tl.load(seed)
     places = _mix(tl.load(ids + position, is_position, 0).to(tl.uint32) + whole_seed.to(tl.uint32))
-    total, integers, entries = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.int64), row_tiles * CELLS * columns
+    total, integers, entries = (
+        tl.zeros((HEIGHT, WIDTH), tl.float32),
+        tl.zeros((HEIGHT, WIDTH), tl.int64),
+        row_tiles * CELLS * columns,
+    )
     for part in range(row_tiles * CELLS):
         cell, entry = part % CELLS, part * columns + column
         first, end = tl.load(edges + part // CELLS), tl.load(edges + part // CELLS + 1)

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache

@@ -46,7 +46,9 @@ def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadN
     return out
 
 
-def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float) -> np.ndarray:
+def rescaled(
+    arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float
+) -> np.ndarray:
     out = np.empty((len(patches.bases), arrays.columns), np.float32 if step else np.int32)
     multiplier, offset, shift = rescale.right_shift_form()
     tables = {"factors": _with_slack(multiplier, np.int32), "offset": offset, "shift": shift, "out_step": step}
@@ -56,7 +58,15 @@ def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: R
 
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, drop_limited: bool, threads: int) -> np.ndarray:
     out = np.zeros((2, len(patches.bases), len(arrays.places), arrays.parts, arrays.columns), np.float32)
-    _run(arrays, patches, noise, threads, mode=_PROBED, out=out, **({"tables": _tables(arrays, True)} if drop_limited else {}))
+    _run(
+        arrays,
+        patches,
+        noise,
+        threads,
+        mode=_PROBED,
+        out=out,
+        **({"tables": _tables(arrays, True)} if drop_limited else {}),
+    )
     return out
 
 
@@ -72,7 +82,9 @@ def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fie
         packed = arrays.packed[key] = _pack(arrays, patches.offsets)
     inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
     fields = packed.fields | inputs | {"seed": noise.seed, "read_step": noise.step, "threads": threads} | fields
-    job = _Job(**{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()})
+    job = _Job(
+        **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+    )
     if library.function("product", ctypes.POINTER(_Job))(job):
         raise MemoryError("the array kernel could not allocate its buffers")
 
@@ -81,7 +93,9 @@ def _tables(arrays: Arrays, drop_limited: bool = False) -> np.ndarray:
     """int16 [DAC level in use, conversion, a code's byte]."""
     as_codes = np.arange(256, dtype=np.uint8).view(np.int8 if arrays.signed else np.uint8)
     levels = sorted({tile.dac_level for tile in arrays.tiles})
-    tables = np.stack([pulse_table(arrays.target, arrays.input_bits, arrays.signed, each, drop_limited) for each in levels])
+    tables = np.stack(
+        [pulse_table(arrays.target, arrays.input_bits, arrays.signed, each, drop_limited) for each in levels]
+    )
     return np.take(tables, as_codes, axis=2, mode="wrap").astype(np.int16, order="C")
 
 
@@ -89,7 +103,11 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
     target, tables, levels = arrays.target, _tables(arrays), sorted({tile.dac_level for tile in arrays.tiles})
     drops = any(each.load for each in arrays.peripheries)
     # x86's byte instructions take unsigned pulses, so signed ones ride on a zero point. Arm's end at 127.
-    wide = drops or int(tables.max()) - int(tables.min()) > 127 or any(max(each.max(), -each.min()) > 127 for each in arrays.cells)
+    wide = (
+        drops
+        or int(tables.max()) - int(tables.min()) > 127
+        or any(max(each.max(), -each.min()) > 127 for each in arrays.cells)
+    )
     zero_point = 0 if wide else -int(tables.min())
     records, buffers, by_rows = np.zeros(len(arrays.tiles), _TILE), [], {}
     for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
@@ -98,7 +116,9 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
             by_rows[block.row, block.rows] = runs_of(offsets[tile.row_slice])
         order, runs = by_rows[block.row, block.rows]
         words, totals = _words(cells[:, order], wide)
-        sides = [_words(each[:, order], wide)[0] for each in (periphery.shaded, np.abs(cells))] if drops else [words] * 2
+        sides = (
+            [_words(each[:, order], wide)[0] for each in (periphery.shaded, np.abs(cells))] if drops else [words] * 2
+        )
         held = [words, *sides, totals * np.int32(-zero_point), runs]
         held += [_with_slack(each, np.float32) for each in (periphery.gains, periphery.offsets)]
         buffers += held

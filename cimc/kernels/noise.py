@@ -1,12 +1,12 @@
 """Programming errors and read noise, as every engine draws them."""
 
 import math
+from ctypes import c_float, c_int64, c_uint32, c_void_p
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ctypes import c_float, c_int64, c_uint32, c_void_p
 from cimc.kernels import library
 from cimc.target import AnalogTarget
 
@@ -80,7 +80,10 @@ def with_errors(
     """
     steps, greatest = scale
     spread = spread_before_rounding(steps * sigma / math.sqrt(copies))
-    (key, other_key), unit = rng.integers(2**32, size=2, dtype=np.uint32), np.float32(spread / _BYTE_SUM_SIGMA / math.sqrt(2))
+    (key, other_key), unit = (
+        rng.integers(2**32, size=2, dtype=np.uint32),
+        np.float32(spread / _BYTE_SUM_SIGMA / math.sqrt(2)),
+    )
     if cells.dtype == np.int16 and library.current_path() != "portable":
         cells, out = np.ascontiguousarray(cells), np.empty(cells.shape, np.int16)
         call = library.function("program", c_void_p, c_void_p, c_int64, c_uint32, c_uint32, c_float, c_float, c_float)

@@ -26,7 +26,9 @@ class Window:
     def __post_init__(self) -> None:
         """Windows come from files too, and the kernels follow their addresses unchecked."""
         axes = self.kernel, self.stride, self.dilation, tuple(each + 1 for each in self.padding)
-        if len(set(map(len, axes))) > 1 or not all(1 <= size <= _LARGEST for each in (*axes, [self.groups]) for size in each):
+        if len(set(map(len, axes))) > 1 or not all(
+            1 <= size <= _LARGEST for each in (*axes, [self.groups]) for size in each
+        ):
             raise ValueError(f"{self} is not a convolution's geometry")
 
     def positions(self, space: Sequence[int]) -> list[int]:

@@ -66,12 +66,18 @@ def _partial_sums(arrays: Arrays, index: int, codes: np.ndarray, drop_limited: b
     return (sums * tile.copies).astype(np.float32).swapaxes(0, 1) / arrays.steps
 
 
-def _errors(arrays: Arrays, index: int, patches: Patches, positions: slice, noise: ReadNoise) -> np.ndarray | np.float32:
+def _errors(
+    arrays: Arrays, index: int, patches: Patches, positions: slice, noise: ReadNoise
+) -> np.ndarray | np.float32:
     ids = np.arange(positions.start, positions.stop) if patches.ids is None else patches.ids[positions]
-    return noise.draw(ids, index, len(arrays.places), arrays.tiles[index].block.columns) if noise.sigma else np.float32(0)
+    return (
+        noise.draw(ids, index, len(arrays.places), arrays.tiles[index].block.columns) if noise.sigma else np.float32(0)
+    )
 
 
-def _accumulators(arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise) -> Iterator[tuple[Tile, np.ndarray]]:
+def _accumulators(
+    arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise
+) -> Iterator[tuple[Tile, np.ndarray]]:
     target, places = arrays.target, np.array(arrays.places, np.int32)[:, None]
     for index, tile in enumerate(arrays.tiles):
         inputs, periphery = patches.matrix(positions, tile.row_slice), arrays.periphery(index)

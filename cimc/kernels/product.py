@@ -17,7 +17,9 @@ def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadN
     return portable.weighted(arrays, patches, factors, noise)
 
 
-def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float = 0) -> np.ndarray:
+def rescaled(
+    arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float = 0
+) -> np.ndarray:
     """int32 [position, column]: the tiles' accumulators after `rescale`. With `step`, float32 and times that."""
     if _native(patches):
         return native.rescaled(arrays, patches, rescale, noise, threads, step)

@@ -12,7 +12,9 @@ from cimc.kernels.tiling import Tile, diagonal, spread
 from cimc.target import AnalogTarget
 
 
-def programmed(arrays: Arrays, group_rows: int, rng: np.random.Generator, share: float = 1.0, age: float | None = None) -> Arrays:
+def programmed(
+    arrays: Arrays, group_rows: int, rng: np.random.Generator, share: float = 1.0, age: float | None = None
+) -> Arrays:
     """One chip's tiles, with `share` of the target's errors, `age` seconds on. A group has `group_rows` rows.
 
     The same random stream gives the same chip at every age.
@@ -28,7 +30,9 @@ def programmed(arrays: Arrays, group_rows: int, rng: np.random.Generator, share:
         groups = 1 if target.array.noisy_idle_cells else max(1, tile.block.rows // group_rows)
         used, compensation = diagonal(cells, groups), 1.0
         if device.changes_cells:
-            copies, compensation = physical_cells(np.stack([used] * tile.copies), target, device.age if age is None else age, rng)
+            copies, compensation = physical_cells(
+                np.stack([used] * tile.copies), target, device.age if age is None else age, rng
+            )
             used, compensation = used + share * (copies.mean(0) - used), 1 / (1 + share * (1 / compensation - 1))
         held.append(spread(with_errors(used, sigma, tile.copies, scale, rng), tile.block))
         if periphery:
@@ -37,7 +41,13 @@ def programmed(arrays: Arrays, group_rows: int, rng: np.random.Generator, share:
 
 
 def _periphery(
-    tile: Tile, cells: np.ndarray, steps: int, compensation: float, share: float, target: AnalogTarget, rng: np.random.Generator
+    tile: Tile,
+    cells: np.ndarray,
+    steps: int,
+    compensation: float,
+    share: float,
+    target: AnalogTarget,
+    rng: np.random.Generator,
 ) -> Periphery:
     device, (gains, offsets) = target.device, share * rng.standard_normal((2, tile.block.columns))
     rows = tile.block.rows * tile.copies

@@ -7,7 +7,9 @@ import numpy as np
 from cimc.target import AnalogTarget, code_range
 
 
-def pulse_table(target: AnalogTarget, bits: int, signed: bool, level: int | None, drop_limited: bool = False) -> np.ndarray:
+def pulse_table(
+    target: AnalogTarget, bits: int, signed: bool, level: int | None, drop_limited: bool = False
+) -> np.ndarray:
     """int32 [conversion, code]: what drives a row for each code. Negative codes count from the end.
 
     Without a level, these are the bare digits. With `drop_limited`, pulses that the limit cuts count as 0.
@@ -19,7 +21,9 @@ def pulse_table(target: AnalogTarget, bits: int, signed: bool, level: int | None
 
 
 @lru_cache(maxsize=256)
-def _table(places: tuple[int, ...], width: int, limits: tuple[int, int], level: int, peak: int, drop: bool, once: bool) -> np.ndarray:
+def _table(
+    places: tuple[int, ...], width: int, limits: tuple[int, int], level: int, peak: int, drop: bool, once: bool
+) -> np.ndarray:
     codes = np.concatenate([np.arange(limits[1] + 1), np.arange(limits[0], 0)])
     complement = places[-1] < 0
     magnitudes = codes % -places[-1] if complement else np.abs(codes)

@@ -1,12 +1,12 @@
 """How a weight matrix is cut into tiles and cells."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from collections.abc import Callable, Sequence
 from cimc.target import AnalogTarget
 
 
@@ -80,7 +80,9 @@ def most_copies(block: Block, target: AnalogTarget) -> int:
     return min(fitting, target.array.max_copies or fitting)
 
 
-def tiles_of(blocks: list[Block], weight_bits: int, target: AnalogTarget, gains: Callable[[int, int], Sequence[int]]) -> list[Tile]:
+def tiles_of(
+    blocks: list[Block], weight_bits: int, target: AnalogTarget, gains: Callable[[int, int], Sequence[int]]
+) -> list[Tile]:
     """A layer's tiles, block by block. `gains` gives the DAC level, ADC level and copies for a cell and a block."""
     zeros = split_cells(np.zeros((), np.int16), weight_bits, target).tolist()
     return [
@@ -92,7 +94,10 @@ def tiles_of(blocks: list[Block], weight_bits: int, target: AnalogTarget, gains:
 
 def split_cells(codes: np.ndarray, weight_bits: int, target: AnalogTarget) -> np.ndarray:
     """Weight codes as [cell, ...]: by sign and magnitude, or as the digits of `code + 2^(bits-1)`."""
-    codes, shifts = codes.astype(np.int16, copy=False), range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits)
+    codes, shifts = (
+        codes.astype(np.int16, copy=False),
+        range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits),
+    )
     if target.encoding.cells == "offset":
         lifted = codes.astype(np.int32) + 2 ** (weight_bits - 1)
         return np.stack([lifted >> shift & target.cell.largest for shift in shifts]).astype(np.int16)

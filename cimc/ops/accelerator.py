@@ -33,7 +33,9 @@ def takes(target: AnalogTarget, input_bits: int, device: torch.device) -> bool:
 @cache
 def _suits(target: AnalogTarget) -> bool:
     device = target.device
-    physics = device.changes_cells or device.ir_drop or device.adc_gain or device.adc_offset or target.array.noisy_idle_cells
+    physics = (
+        device.changes_cells or device.ir_drop or device.adc_gain or device.adc_offset or target.array.noisy_idle_cells
+    )
     narrow = target.dac.bits < 8 and target.adc.bits <= 22 and not any(map(target.dac.limits, target.dac.levels))
     return narrow and not physics and target.encoding == Encoding() and importlib.util.find_spec("triton") is not None
 
@@ -51,12 +53,16 @@ class _Layout:
 
 
 @cache
-def _layout(blocks: tuple[Block, ...], rows: int, weight_bits: int, target: AnalogTarget, device: torch.device) -> _Layout:
+def _layout(
+    blocks: tuple[Block, ...], rows: int, weight_bits: int, target: AnalogTarget, device: torch.device
+) -> _Layout:
     tiles, cells = tiles_of(list(blocks), weight_bits, target, lambda cell, block: (1, 1)), target.cells(weight_bits)
     tables = np.zeros((4, tiles[-1].part + 1, tiles[-1].column_slice.stop), np.int64)
     for index, tile in enumerate(tiles):
         width = tile.block.columns
-        tables[:, tile.part, tile.column_slice] = np.broadcast_arrays(tile.cell * len(blocks) + index // cells, index, np.arange(width), width)
+        tables[:, tile.part, tile.column_slice] = np.broadcast_arrays(
+            tile.cell * len(blocks) + index // cells, index, np.arange(width), width
+        )
     edges = np.array([*sorted({block.row % rows for block in blocks}), rows], np.int32)
     row_tile_of = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
     values = edges, tables[0], tables[1:], np.float64(target.dac.levels), np.float64(target.adc.levels), row_tile_of  # type: ignore[arg-type]
@@ -64,16 +70,29 @@ def _layout(blocks: tuple[Block, ...], rows: int, weight_bits: int, target: Anal
 
 
 @lru_cache(maxsize=256)
-def _addresses(batch: int, space: tuple[int, ...], channels: int, window: Window, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _addresses(
+    batch: int, space: tuple[int, ...], channels: int, window: Window, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
     bases, offsets, _ = addresses(batch, space, channels, window)
-    return torch.from_numpy(bases).to(device), torch.arange(len(bases), device=device), torch.from_numpy(offsets).to(device)
+    return (
+        torch.from_numpy(bases).to(device),
+        torch.arange(len(bases), device=device),
+        torch.from_numpy(offsets).to(device),
+    )
 
 
 class Product:
     """One call of a layer: its input codes and its gains, and then the cells that `program` or `adopt` gives it."""
 
     def __init__(
-        self, x: Tensor, source: Quantizer, weights: Quantizer, gains: Gains, window: Window, blocks: list[Block], rows: int
+        self,
+        x: Tensor,
+        source: Quantizer,
+        weights: Quantizer,
+        gains: Gains,
+        window: Window,
+        blocks: list[Block],
+        rows: int,
     ) -> None:
         self.target, self.source, self.weights, self.window, self.blocks = gains.target, source, weights, window, blocks
         self.layout = layout = _layout(tuple(blocks), rows, weights.bits, gains.target, x.device)
@@ -85,7 +104,10 @@ class Product:
         leading, space = self.codes.shape[: -1 - rank], tuple(self.codes.shape[codes.ndim - 1 - rank : -1])
         self.bases, self.ids, self.offsets = _addresses(math.prod(leading), space, codes.shape[-1], window, x.device)
         self.shape = (*leading, *window.positions(codes.shape[codes.ndim - 1 - rank : -1]), layout.owners.shape[1])
-        dac, adc = (_nearest(*each).flatten()[layout.owners] for each in ((gains.log_dac, layout.dac_levels), (gains.log_adc, layout.adc_levels)))
+        dac, adc = (
+            _nearest(*each).flatten()[layout.owners]
+            for each in ((gains.log_dac, layout.dac_levels), (gains.log_adc, layout.adc_levels))
+        )
         self.copies = gains.copies.flatten()[layout.owners]
         self.scales, self.gains = (dac * self.copies).int(), (adc / self.target.adc.divisor).float()
         steps = weights.step().detach().double() * source.step().detach().double()
@@ -97,16 +119,23 @@ class Product:
         target, count = self.target, self.target.cells(self.weights.bits)
         codes = (filters / self.weights.step_for(filters)).round_().movedim(1, -1).flatten(1)
         magnitudes, sigma = codes.abs().int(), share * target.noise.programming * target.cell.largest
-        cells = torch.stack([(magnitudes >> cell * target.cell.bits & target.cell.largest) * codes.sign() for cell in range(count)])
+        cells = torch.stack(
+            [(magnitudes >> cell * target.cell.bits & target.cell.largest) * codes.sign() for cell in range(count)]
+        )
         self.steps, greatest = 1, target.cell.largest
         if sigma:
             self.steps, greatest = fixed_point(sigma, max(most_copies(block, target) for block in self.blocks), target)
             copies = self.copies.view(-1, count, len(codes)).permute(1, 2, 0)
             spread = spread_before_rounding(self.steps * sigma * copies.rsqrt())[..., self.layout.row_tile_of]
             greatest = min(greatest, _LARGEST_WIDE_CELL)
-            cells = torch.addcmul(cells * self.steps, torch.randn_like(cells), spread).round_().clamp_(-greatest, greatest)
+            cells = (
+                torch.addcmul(cells * self.steps, torch.randn_like(cells), spread).round_().clamp_(-greatest, greatest)
+            )
         self.cells = cells.to(torch.int8 if greatest < 128 else torch.int16)
-        self.read_step, self.seed = ReadNoise(share * target.noise.read).step, torch.randint(2**62, (1,), device=codes.device)
+        self.read_step, self.seed = (
+            ReadNoise(share * target.noise.read).step,
+            torch.randint(2**62, (1,), device=codes.device),
+        )
         held = sum(cells[cell] * (2 ** (cell * target.cell.bits) / self.steps) for cell in range(count))
         return (held - codes).view(len(codes), *self.window.kernel, -1).movedim(-1, 1)
 
@@ -128,7 +157,9 @@ class Product:
 
     def rescaled(self, integers: IntegerRescale) -> Tensor:
         multiplier, offset, shift = integers.right_shift_form()
-        factors, rescale = (torch.from_numpy(each).to(self.codes.device) for each in (multiplier, np.stack([offset, shift])))
+        factors, rescale = (
+            torch.from_numpy(each).to(self.codes.device) for each in (multiplier, np.stack([offset, shift]))
+        )
         return self._output(1, factors, rescale, (integers.low, integers.high))
 
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
@@ -138,28 +169,70 @@ class Product:
         residuals = grad.new_empty(2, len(ids), *self.units.shape)
         self._launch(2, residuals, self.bases[ids], ids, self.units)
         by_column = (residuals * grad.reshape(positions, 1, -1)[ids]).sum(1).flatten(1) * (positions / len(ids))
-        return list(grad.new_zeros(2, math.prod(shape)).index_add_(1, self.layout.owners.flatten(), by_column).view(2, *shape))
+        return list(
+            grad.new_zeros(2, math.prod(shape)).index_add_(1, self.layout.owners.flatten(), by_column).view(2, *shape)
+        )
 
     def _places(self) -> list[int]:
         return self.target.pulse_places(self.source.bits, self.source.signed)
 
-    def _output(self, mode: int, factors: Tensor, rescale: Tensor | None = None, limits: tuple[int, int] = (0, 0)) -> Tensor:
+    def _output(
+        self, mode: int, factors: Tensor, rescale: Tensor | None = None, limits: tuple[int, int] = (0, 0)
+    ) -> Tensor:
         out = self.units.new_empty(self.shape)
         self._launch(mode, out, self.bases, self.ids, factors, rescale, limits)
         return out.movedim(-1, -1 - len(self.window.kernel)) + self.poison
 
     def _launch(
-        self, mode: int, out: Tensor, bases: Tensor, ids: Tensor, factors: Tensor, rescale: Tensor | None = None, limits: tuple[int, int] = (0, 0)
+        self,
+        mode: int,
+        out: Tensor,
+        bases: Tensor,
+        ids: Tensor,
+        factors: Tensor,
+        rescale: Tensor | None = None,
+        limits: tuple[int, int] = (0, 0),
     ) -> None:
         target, layout, (cells, columns, rows) = self.target, self.layout, self.cells.shape
         width = columns // self.window.groups
         strip = min(_WIDEST, max(16, 1 << (width - 1).bit_length()))
         programs = -(-len(bases) // _HEIGHT) * self.window.groups * -(-width // strip)
-        tensors = self.codes, bases, ids, self.offsets, self.cells, layout.edges, self.scales, self.gains, factors, layout.streams
+        tensors = (
+            self.codes,
+            bases,
+            ids,
+            self.offsets,
+            self.cells,
+            layout.edges,
+            self.scales,
+            self.gains,
+            factors,
+            layout.streams,
+        )
         sizes = len(bases), rows, width, columns, len(layout.edges) - 1
         numbers = 1 / self.steps, self.read_step, *map(float, target.adc.codes), *limits
-        constants = mode, cells, target.cell.bits, len(self._places()), target.dac.bits, self.cells.dtype == torch.int16, self.read_step > 0
-        launch(programs, *tensors, ids if rescale is None else rescale, self.seed, out, *sizes, *numbers, *constants, _HEIGHT, strip, _DEPTH)
+        constants = (
+            mode,
+            cells,
+            target.cell.bits,
+            len(self._places()),
+            target.dac.bits,
+            self.cells.dtype == torch.int16,
+            self.read_step > 0,
+        )
+        launch(
+            programs,
+            *tensors,
+            ids if rescale is None else rescale,
+            self.seed,
+            out,
+            *sizes,
+            *numbers,
+            *constants,
+            _HEIGHT,
+            strip,
+            _DEPTH,
+        )
 
 
 def launch(programs: int, codes: Tensor, *arguments: Any) -> None:

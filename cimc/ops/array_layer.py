@@ -1,5 +1,7 @@
 """A layer on arrays: the chip's arithmetic forward, and proxy gradients backward."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,25 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import math
-from collections.abc import Callable
-from cimc.ops import accelerator
-from cimc.ops.proxy import Residuals
-from cimc.kernels.programming import programmed
-from cimc.target import MOST_BITS
 from cimc.errors import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches, code_type, patches_of
-from cimc.kernels.tiling import Block, Tile, blocks_of, diagonal, split_cells, spread, weights_of
+from cimc.kernels.programming import programmed
+from cimc.kernels.tiling import Tile, diagonal, split_cells, spread, weights_of
+from cimc.ops import accelerator
 from cimc.ops.gains import Gains
 from cimc.ops.layer import Layer
-from cimc.ops.proxy import ChipProduct, GainResiduals
+from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale, with_gradient
 from cimc.ops.rounding import encoded
-from cimc.target import AnalogTarget
+from cimc.target import MOST_BITS, AnalogTarget
 
 _LISTED_TILES = 12  # in IR text
 
@@ -118,11 +116,16 @@ class ArrayLayer(Layer):
         if errors is not None:  # a cell's error scales with the step, so the step's gradient feels it
             filters = torch.addcmul(filters, errors, step)
         trained = self.gains.log_dac.requires_grad or self.gains.log_adc.requires_grad
-        latents, sampled = (self.gains.log_dac, self.gains.log_adc), residuals() if trained and torch.is_grad_enabled() else None
+        latents, sampled = (
+            (self.gains.log_dac, self.gains.log_adc),
+            residuals() if trained and torch.is_grad_enabled() else None,
+        )
         value = ChipProduct.apply(x, filters, *latents, compute, self.product_gradients, sampled, self.channel_axis)
         return value if self.bias is None else value + self.per_channel(self.bias)
 
-    def _on_chip(self, x: Tensor, filters: Tensor) -> tuple[Callable[[], Tensor], Tensor | None, Callable[[], Residuals]]:
+    def _on_chip(
+        self, x: Tensor, filters: Tensor
+    ) -> tuple[Callable[[], Tensor], Tensor | None, Callable[[], Residuals]]:
         """What computes the product; the cells' errors, where gradients need them; and what samples the residuals."""
         on_gpu = self._on_gpu(x)
         if on_gpu and self.training and not self.chip:
@@ -144,7 +147,9 @@ class ArrayLayer(Layer):
         if not (self.gains and accelerator.takes(self.target, self.source.bits, x.device)):
             return None
         self._check(x)
-        return accelerator.Product(x, self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows)
+        return accelerator.Product(
+            x, self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows
+        )
 
     def _check(self, x: Tensor) -> None:
         """The kernels trust these sizes."""
@@ -194,9 +199,17 @@ class ArrayLayer(Layer):
         """The arrays of the programmed chip if there is one, else with errors from `fresh`, else without noise."""
         read, chip = self.target.noise.read, self.chip
         if fresh and not chip:
-            return programmed(self.arrays(codes), self.rows, fresh, self.noise_share), ReadNoise.drawn(read * self.noise_share, fresh)
+            return programmed(self.arrays(codes), self.rows, fresh, self.noise_share), ReadNoise.drawn(
+                read * self.noise_share, fresh
+            )
         # Parameters change in ways that torch does not count, so the cache is checked by value.
-        key = chip and (chip.seed, chip.age), self.tiles(), self.source.type_name(), self.weight_quantizer.bits, self.target
+        key = (
+            chip and (chip.seed, chip.age),
+            self.tiles(),
+            self.source.type_name(),
+            self.weight_quantizer.bits,
+            self.target,
+        )
         if not (self._kept and self._kept[0] == key and np.array_equal(self._kept[1], codes)):
             arrays = self.arrays(codes)
             if chip:

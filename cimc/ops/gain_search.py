@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cimc.kernels.devices import cell_error
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
+from cimc.kernels.devices import cell_error
 from cimc.kernels.patches import Patches
 from cimc.kernels.tiling import Tile, most_copies
 from cimc.ops.array_layer import ArrayLayer

@@ -28,7 +28,11 @@ class Gains(Op):
 
     def tiles(self, blocks: list[Block], weight_bits: int) -> list[Tile]:
         """The tiles, block by block, each with the realisable levels nearest to its latent ones."""
-        tables = _nearest(self.log_dac, self.target.dac.levels), _nearest(self.log_adc, self.target.adc.levels), self.copies.tolist()
+        tables = (
+            _nearest(self.log_dac, self.target.dac.levels),
+            _nearest(self.log_adc, self.target.adc.levels),
+            self.copies.tolist(),
+        )
         return tiles_of(blocks, weight_bits, self.target, lambda cell, block: [each[cell][block] for each in tables])
 
     def set(self, cell: int, block: int, dac_level: int, adc_level: int, copies: int) -> None:
@@ -52,7 +56,9 @@ class Gains(Op):
     def follow_weight_bits(self, old: int, new: int) -> None:
         """Keep the ADC's range filled as the weights' width changes, which moves the bits of the top cell."""
         size = self.target.cell.bits
-        (old_top, old_bits), (new_top, new_bits) = (divmod(self.target.stored_bits(each) - 1, size) for each in (old, new))
+        (old_top, old_bits), (new_top, new_bits) = (
+            divmod(self.target.stored_bits(each) - 1, size) for each in (old, new)
+        )
         sources = [old_top if cell == new_top else min(cell, max(old_top - 1, 0)) for cell in range(new_top + 1)]
         for table in (self.log_dac.data, self.log_adc.data, self.copies):
             table[: new_top + 1] = table[sources]

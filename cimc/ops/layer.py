@@ -9,13 +9,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.kernels.tiling import Block, blocks_of
-from cimc.target import AnalogTarget
 from cimc.kernels.patches import Window
+from cimc.kernels.tiling import Block, blocks_of
 from cimc.ops.base import Op
 from cimc.ops.quantizer import Quantizer
 from cimc.settings import Settings
-from cimc.target import Bits, Count
+from cimc.target import AnalogTarget, Bits, Count
 
 # How the user's parameter holds the weights: (out, in, ...), (in, out), or as a transposed convolution does.
 Layout = Literal["out_in", "in_out", "transposed"]
@@ -101,7 +100,9 @@ class Layer(Op):
         if not self.source or (factors := self.source.smoothing()) is None:
             return None
         groups = self.window.groups
-        return factors if groups == 1 else factors.unflatten(0, (groups, -1)).repeat_interleave(self.columns // groups, 0)
+        return (
+            factors if groups == 1 else factors.unflatten(0, (groups, -1)).repeat_interleave(self.columns // groups, 0)
+        )
 
     def quantized_filters(self) -> Tensor:
         return self.weight_quantizer(self.filters()) if self.weight_quantizer else self.filters()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cimc.kernels import elementwise
 from cimc.errors import CimcError
+from cimc.kernels import elementwise
 from cimc.kernels.arrays import IntegerRescale
 from cimc.ops.base import Op
 from cimc.ops.host import BatchNorm
@@ -78,7 +78,11 @@ class Rescale(Op):
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
             return self.in_float(x)
-        axis, per_unit, integers = self.channel_axis(x.ndim), 2.0 ** (self.input_fraction_bits or 0), self.own_integers()
+        axis, per_unit, integers = (
+            self.channel_axis(x.ndim),
+            2.0 ** (self.input_fraction_bits or 0),
+            self.own_integers(),
+        )
         if axis is None:  # any axis will do, so take the one that lies last in memory
             axis = 1 if x.ndim > 2 and not x.is_contiguous() else -1
         values = x.detach().float().movedim(axis, -1).contiguous()

@@ -36,7 +36,9 @@ class RoundToSteps(torch.autograd.Function):
             if grad.stride() != x.stride():
                 grad = torch.empty_like(x).copy_(grad)
             arrays = _memory(x), _memory(grad), _memory(x_grad)
-            total = elementwise.quantize_backward(*arrays, step.numpy(force=True), low, high, redirection, torch.get_num_threads())
+            total = elementwise.quantize_backward(
+                *arrays, step.numpy(force=True), low, high, redirection, torch.get_num_threads()
+            )
             return x_grad, torch.from_numpy(total), None, None, None, None
         steps = x / step
         held = steps.clamp(low, high)

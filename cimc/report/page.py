@@ -34,7 +34,9 @@ def report(build: str | Path) -> str:
         "training": (plots.training, _log(build / TRAINING / "log.jsonl")),
         "chips": (plots.chips, latest),
     }
-    templates = Environment(loader=PackageLoader("cimc.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    templates = Environment(
+        loader=PackageLoader("cimc.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
     return templates.get_template("page.html.j2").render(
         summary=facts,
         target=model.graph.target,
@@ -60,5 +62,7 @@ def _floor_plan(graph: Graph) -> dict[int, dict[int, list[dict[str, Any]]]]:
         for tile, place in zip(layer.tiles(), layer.places, strict=True):
             if place.array < _MOST_ARRAYS and isinstance(graph.target, AnalogTarget):
                 arrays = chips.setdefault(place.array // graph.target.array.per_chip, {})
-                arrays.setdefault(place.array, []).append({"layer": layer.name, "hue": number * 47 % 360, "tile": tile, "place": place})
+                arrays.setdefault(place.array, []).append(
+                    {"layer": layer.name, "hue": number * 47 % 360, "tile": tile, "place": place}
+                )
     return chips

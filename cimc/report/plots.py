@@ -24,7 +24,12 @@ def _figure(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]
 
 
 def _name_rows(panel: Any, names: Sequence[str]) -> None:
-    panel.set_yticks(range(len(names)), [name if len(name) < 44 else "…" + name[-42:] for name in names], parse_math=False, fontsize=8)
+    panel.set_yticks(
+        range(len(names)),
+        [name if len(name) < 44 else "…" + name[-42:] for name in names],
+        parse_math=False,
+        fontsize=8,
+    )
     panel.set_ylim(len(names) - 0.5, -0.5)
 
 
@@ -37,11 +42,15 @@ def as_data_url(figure: Figure) -> str:
 
 def sensitivity(layers: Sequence[Mapping[str, Any]]) -> Figure:
     figure, (ratios, widths) = _figure(10, 2.8, 2)
-    ratios.bar(range(len(layers)), [each["lgvr"] for each in layers], color=_INK, log=any(each["lgvr"] for each in layers))
+    ratios.bar(
+        range(len(layers)), [each["lgvr"] for each in layers], color=_INK, log=any(each["lgvr"] for each in layers)
+    )
     ratios.axhline(1, color=_ACCENT, linewidth=1)
     ratios.set(xlabel="layer", ylabel="LGVR")
     for key, colour in (("input_bits", _INK), ("weight_bits", _ACCENT)):
-        widths.step(range(len(layers)), [each[key] or np.nan for each in layers], ".-", where="mid", color=colour, label=key)
+        widths.step(
+            range(len(layers)), [each[key] or np.nan for each in layers], ".-", where="mid", color=colour, label=key
+        )
     widths.set(xlabel="layer", ylabel="bits", ylim=(0, None))
     widths.legend(frameon=False, ncols=2, loc="lower center")
     for panel in (ratios, widths):
@@ -56,7 +65,12 @@ def errors(diagnosis: Sequence[Mapping[str, Any]]) -> Figure:
     squares = np.square([[each[cause] for cause in CAUSES] for each in worst])
     parts = squares / squares.sum(1, keepdims=True).clip(1e-30) * [[100 * each["total"]] for each in worst]
     for index, cause in enumerate(CAUSES):
-        panel.barh(range(len(worst)), parts[:, index], left=parts[:, :index].sum(1), label=cause.replace("_", " ").replace("adc", "ADC"))
+        panel.barh(
+            range(len(worst)),
+            parts[:, index],
+            left=parts[:, :index].sum(1),
+            label=cause.replace("_", " ").replace("adc", "ADC"),
+        )
     _name_rows(panel, [each["name"] for each in worst])
     panel.set_xlabel("error, % of the output's spread")
     figure.legend(frameon=False, ncols=len(CAUSES), loc="outside upper center")
@@ -83,7 +97,9 @@ def training(log: Sequence[Mapping[str, Any]]) -> Figure:
     loss.set(xlabel="epoch", ylabel="loss")
     for key, colour in (("train", _INK), ("val", _ACCENT)):
         if any(each[key] is not None for each in log):
-            score.plot(epochs, [np.nan if each[key] is None else each[key] for each in log], ".-", color=colour, label=key)
+            score.plot(
+                epochs, [np.nan if each[key] is None else each[key] for each in log], ".-", color=colour, label=key
+            )
             score.legend(frameon=False)
     score.set(xlabel="epoch", ylabel=log[-1]["metric"])
     return figure
@@ -93,9 +109,18 @@ def chips(results: Sequence[Mapping[str, Any]]) -> Figure:
     """Every chip's score, by age."""
     figure, (panel,) = _figure(10, 2.8)
     for calibrated, colour in ((False, _INK), (True, _ACCENT)):
-        if some := sorted((each for each in results if each["chip_calibrated"] == calibrated), key=lambda each: each["age"]):
+        if some := sorted(
+            (each for each in results if each["chip_calibrated"] == calibrated), key=lambda each: each["age"]
+        ):
             ages = [max(each["age"], 1) for each in some]
-            panel.plot(ages, [each["mean"] for each in some], "_-", color=colour, markersize=20, label="calibrated chips" if calibrated else "chips")
+            panel.plot(
+                ages,
+                [each["mean"] for each in some],
+                "_-",
+                color=colour,
+                markersize=20,
+                label="calibrated chips" if calibrated else "chips",
+            )
             for age, each in zip(ages, some, strict=True):
                 panel.plot([age] * len(each["scores"]), each["scores"], ".", color=colour, alpha=0.5)
     panel.axhline(results[-1]["float"], color="grey", linestyle="--", label="float")

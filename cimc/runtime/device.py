@@ -1,18 +1,17 @@
 """What the runtime needs of a chip, and the simulator that provides it."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from collections import Counter
-from cimc.kernels.programming import programmed
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.library import default_threads
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, code_type, patches_of
-from cimc.kernels.tiling import Block, Tile
+from cimc.kernels.programming import programmed
 from cimc.runtime.program import TileRecord
 from cimc.target import AnalogTarget
 

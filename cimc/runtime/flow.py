@@ -55,7 +55,9 @@ class Flow:
             self._steps.insert(0, (Segment(model, nodes, outputs), layers, kept))
             needed |= {name for node in nodes for name in inputs_of(node)}
         direct = {*self.outputs, *(name for names in self._sources.values() for name in names)}
-        self._constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name in direct}
+        self._constants = {
+            each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name in direct
+        }
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         values: dict[str, Any] = dict(inputs)

@@ -48,10 +48,13 @@ class Guarded:
             result, error = answers.get(timeout=self.timeout)
         except queue.Empty:
             raise CimcError(
-                f"{doing}, the driver did not answer within {self.timeout:g} s", "check the board and its link, or raise the timeout"
+                f"{doing}, the driver did not answer within {self.timeout:g} s",
+                "check the board and its link, or raise the timeout",
             ) from None
         if error:
-            raise CimcError(f"{doing}, the driver failed: {first_line(error)}", "check the board and its link") from error
+            raise CimcError(
+                f"{doing}, the driver failed: {first_line(error)}", "check the board and its link"
+            ) from error
         return result
 
 

@@ -1,20 +1,20 @@
 """The deployment IR: what to program into which array, and what to do with the results."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from safetensors.numpy import load_file, save_file
 
 from cimc.errors import CimcError
-from itertools import combinations
-from cimc.kernels.tiling import Block, Tile
 from cimc.formats import read_record, reading, write_record
 from cimc.inputs import InputSpec
 from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels.patches import Window
+from cimc.kernels.tiling import Block, Tile
 from cimc.preprocessing import Preprocessing
 from cimc.target import AnalogTarget, Bits
 
@@ -52,7 +52,9 @@ class TileRecord(_Record):
 
     def alone(self) -> Tile:
         """As the kernels take it, apart from its layer."""
-        return Tile(Block(0, self.rows, 0, self.columns, 0), 0, 0, self.dac_level, self.adc_level, self.copies, self.zero)
+        return Tile(
+            Block(0, self.rows, 0, self.columns, 0), 0, 0, self.dac_level, self.adc_level, self.copies, self.zero
+        )
 
 
 class ArrayRecord(_Record):
@@ -143,7 +145,10 @@ class Program:
             for one, other in combinations(array.tiles, 2):
                 if one.overlaps(other):
                     raise ValueError(f"two tiles of array {array.index} overlap")
-                if target.array.gain_scope == "array" and (one.dac_level, one.adc_level) != (other.dac_level, other.adc_level):
+                if target.array.gain_scope == "array" and (one.dac_level, one.adc_level) != (
+                    other.dac_level,
+                    other.adc_level,
+                ):
                     raise ValueError(f"the tiles of array {array.index} do not share its gains")
         for key, tiles in self.tiles().items():
             layer = self.plan.layers[key]

@@ -8,22 +8,26 @@ from typing import Any
 import numpy as np
 import onnx
 
-from cimc.runtime.guard import TIMEOUT, Guarded
-from cimc.target import age_in_seconds
 from cimc.errors import CimcError
 from cimc.formats import reading
 from cimc.inputs import check_guess
 from cimc.kernels.patches import Patches, code_type, patches_of
 from cimc.runtime.device import Device, Simulator
 from cimc.runtime.flow import Flow
+from cimc.runtime.guard import TIMEOUT, Guarded
 from cimc.runtime.host import read_model
 from cimc.runtime.program import Program
+from cimc.target import age_in_seconds
 
 _CODES_AT_ONCE = 2**22  # sent to one array in one call
 
 
 def load(
-    folder: str | Path, device: Device | None = None, seed: int | None = None, age: str | float | None = None, timeout: float = TIMEOUT
+    folder: str | Path,
+    device: Device | None = None,
+    seed: int | None = None,
+    age: str | float | None = None,
+    timeout: float = TIMEOUT,
 ) -> "Session":
     """Program a build onto `device`, whose calls may each take `timeout` seconds.
 
@@ -100,7 +104,10 @@ class Session:
             total, count = self._shortfalls.get(key, (np.zeros(layer.columns), 0))
             if self._ideal:
                 missing = (self._accumulators(self._ideal, key, patches, positions) - acc).sum(1, dtype=np.float64)
-                total, count = self._shortfalls[key] = total + (missing * rescale.multiplier).sum(0), count + acc.shape[1]
+                total, count = self._shortfalls[key] = (
+                    total + (missing * rescale.multiplier).sum(0),
+                    count + acc.shape[1],
+                )
             offset = rescale.offset + np.rint(total / max(count, 1)).astype(np.int64)
             result[positions] = replace(rescale, offset=offset).apply(acc)
         return result.reshape(*patches.shape, layer.columns)
@@ -108,10 +115,14 @@ class Session:
     def _accumulators(self, device: Device, key: str, patches: Patches, positions: slice) -> np.ndarray:
         """int32 [part, position, column]."""
         layer, tiles, rows, inputs = self.program.plan.layers[key], self._tiles[key], slice(0), patches.codes
-        acc = np.empty((max(tile.part for _, tile in tiles) + 1, len(patches.bases[positions]), layer.columns), np.int32)
+        acc = np.empty(
+            (max(tile.part for _, tile in tiles) + 1, len(patches.bases[positions]), layer.columns), np.int32
+        )
         for array, tile in tiles:
             if rows != (rows := slice(tile.row, tile.row + tile.rows)):
                 inputs = patches.matrix(positions, rows)
             sums = device.multiply(array, tile, inputs, layer.input_bits, layer.signed)
-            acc[tile.part, :, tile.column : tile.column + tile.columns] = sums << tile.cell * self.program.plan.target.cell.bits
+            acc[tile.part, :, tile.column : tile.column + tile.columns] = (
+                sums << tile.cell * self.program.plan.target.cell.bits
+            )
         return acc

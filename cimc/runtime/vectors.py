@@ -29,7 +29,9 @@ def write_vectors(program: Program, folder: Path) -> None:
     save_file(tensors, folder / FILE)
 
 
-def verify(folder: str | Path, device: Device | None = None, tolerance: float = 0.0, timeout: float = TIMEOUT) -> dict[str, Any]:
+def verify(
+    folder: str | Path, device: Device | None = None, tolerance: float = 0.0, timeout: float = TIMEOUT
+) -> dict[str, Any]:
     """Program a build onto a device and replay its vectors. The default device is the ideal simulator.
 
     A tile differs where its error's root mean square is above `tolerance` times that of the right answer.

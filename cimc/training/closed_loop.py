@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cimc.ops import ranks
-from cimc.ir.values import norm_after, rescale_of
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data
 from cimc.ir.graph import Batch, Graph, readers
 from cimc.ir.mapping import place
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ir.sweep import Sweep
-from cimc.ops.host import BatchNorm
+from cimc.ir.values import norm_after, rescale_of
+from cimc.ops import ranks
 from cimc.ops.layer import Layer
 from cimc.passes.error_model import weight_noise
 from cimc.training.redirection import Redirection

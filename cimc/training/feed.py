@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cimc.frontend.large_files import LARGE
-from cimc.ops import ranks
-from cimc.ir.graph import Batch, Graph
-from cimc.training.metrics import has_classes
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data, Labelled, batches_of, items_of
 from cimc.frontend.data import Dataset
+from cimc.frontend.large_files import LARGE
+from cimc.ir.graph import Batch, Graph
 from cimc.ir.signature import Signature
+from cimc.ops import ranks
+from cimc.training.metrics import has_classes
 from cimc.training.recipe import Augmentation, Recipe
 
 _MIRRORED = 0.9
@@ -47,7 +47,10 @@ class Feed:
         if not isinstance(self.data, Dataset):
             return [self.steps]
         arrays = [*self.data.inputs.values(), *([] if self.data.labels is None else [self.data.labels])]
-        return [self.steps, *(zlib.crc32(np.ascontiguousarray(each[:: 1 + each.nbytes // LARGE]).data) for each in arrays)]
+        return [
+            self.steps,
+            *(zlib.crc32(np.ascontiguousarray(each[:: 1 + each.nbytes // LARGE]).data) for each in arrays),
+        ]
 
     @torch.no_grad()
     def mirrors_well(self, reference: Graph, sample: Sequence[Batch]) -> bool:
@@ -56,7 +59,11 @@ class Feed:
             return False
         scores = [torch.cat([reference(x.flip(axes))[0] for (x,) in sample]) for axes in ((), (3,))]
         classes, mirrored = (each.argmax(-1) for each in scores)
-        return has_classes(scores[0]) and len(classes.unique()) > 1 and (classes == mirrored).float().mean().item() >= _MIRRORED
+        return (
+            has_classes(scores[0])
+            and len(classes.unique()) > 1
+            and (classes == mirrored).float().mean().item() >= _MIRRORED
+        )
 
     def batches(self, first: int, last: int) -> Iterator[Labelled]:
         """The batches of steps `first` to `last`. Each leaves torch seeded for its step."""

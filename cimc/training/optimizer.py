@@ -6,9 +6,9 @@ import statistics
 import torch
 from torch import Tensor, nn
 
-from cimc.ops.layer import Layer
 from cimc.ir.graph import Graph
 from cimc.ops.gains import Gains
+from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.training import recipe
 

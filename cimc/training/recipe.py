@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from cimc.target import Fraction
 from cimc.errors import CimcError, suggest
 from cimc.settings import Settings, merged, read_toml, validated
-from cimc.target import Bits, Count, Share
+from cimc.target import Bits, Count, Fraction, Share
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cimc.ops import ranks
 from cimc.ir.model import CompiledModel
+from cimc.ops import ranks
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rounding import correction

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cimc.training.spare_arrays import shorten_tiles
-from cimc.ops import ranks
 from cimc.errors import CimcError
 from cimc.frontend.batches import Labelled
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.model import CompiledModel, evaluating
+from cimc.ops import ranks
 from cimc.ops.host import BatchNorm
 from cimc.training import monitor, stages
 from cimc.training.closed_loop import KLLoop
@@ -23,13 +22,18 @@ from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
 from cimc.training.schedule import ProgressiveSchedule
+from cimc.training.spare_arrays import shorten_tiles
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
 
 
 def narrow_gradients(device: torch.device, precision: str) -> torch.autocast:
     """bfloat16 for the products of the backward pass and of the host. The arrays' forward pass stays exact."""
-    native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    native = (
+        torch.cuda.is_bf16_supported(False)
+        if device.type == "cuda"
+        else device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    )
     return torch.autocast(device.type, torch.bfloat16, precision == "bfloat16" or (precision == "auto" and native))
 
 
@@ -156,7 +160,10 @@ class Run:
             where = monitor.first_not_finite(graph, batch)
             raise self._diverged(f"the output of {where} is not finite" if where else "every layer's output is finite")
         loss.backward()
-        loss, statistics = loss.detach(), [each for norm in graph.every(BatchNorm) if norm.training for each in norm.buffers()]
+        loss, statistics = (
+            loss.detach(),
+            [each for norm in graph.every(BatchNorm) if norm.training for each in norm.buffers()],
+        )
         ranks.average([*(each.grad for each in graph.parameters() if each.grad is not None), *statistics, loss])
         if where := monitor.first_bad_gradient(graph):
             raise self._diverged(f"the gradient of {where} is not finite", "its gradient")

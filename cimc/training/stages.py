@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from cimc.ir.diagnosis import diagnose
-from cimc.passes.smooth import smooth
-from cimc.passes.reconstruct import reconstruct
 from cimc.frontend.batches import Data, calibration_batches
+from cimc.ir.diagnosis import diagnose
 from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ir.mapping import place
 from cimc.ir.model import CompiledModel, evaluating
@@ -15,6 +13,8 @@ from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.gain_search import GainRule
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibration import calibrate_chip, calibrate_scales, calibrate_steps, norm_statistics
+from cimc.passes.reconstruct import reconstruct
+from cimc.passes.smooth import smooth
 
 
 def start_qat(model: CompiledModel, momentum: float = 0.9) -> None:

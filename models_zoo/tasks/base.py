@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from cimc.zoo import ASSETS
 from cimc.engines import Run
 from cimc.frontend.batches import Data, Labelled
 from cimc.preprocessing import Preprocessing
 from cimc.training.losses import UserLoss
+from cimc.zoo import ASSETS
 
 EPOCH = 100  # steps; a task draws its batches at random, so an epoch is only a unit
 

@@ -30,7 +30,10 @@ _SETS = {
         "the Free Spoken Digit Dataset, from https://github.com/Jakobovski/free-spoken-digit-dataset",
     ),
     "sst2": (("dev.tsv",), "SST-2's train.tsv and dev.tsv, from https://gluebenchmark.com/tasks"),
-    "wikitext2": (("*valid*",), "WikiText-2's valid and test text, from https://huggingface.co/datasets/Salesforce/wikitext"),
+    "wikitext2": (
+        ("*valid*",),
+        "WikiText-2's valid and test text, from https://huggingface.co/datasets/Salesforce/wikitext",
+    ),
     "photos": (
         ("**/*.[jJpP][pPnN]*[gG]",),
         "your own photos; for the imagenet task, ImageNet's validation folder from https://image-net.org",
@@ -92,7 +95,9 @@ def photos(folders: Sequence[Path], size: int) -> tuple[Tensor, Tensor]:
     files = sorted(each for each in folder.rglob("[!.]*") if is_picture(each))[:_MOST_PHOTOS]
     if len(files) < 10:
         raise CimcError(f"{folder} holds {len(files)} photos", "give at least 10")
-    pixels = torch.from_numpy(read_pictures(files, [InputSpec(name="x", shape=(1, 3, size, size))], Preprocessing())[0]["x"])
+    pixels = torch.from_numpy(
+        read_pictures(files, [InputSpec(name="x", shape=(1, 3, size, size))], Preprocessing())[0]["x"]
+    )
     return pixels[torch.arange(len(files)) % 10 > 0], pixels[::10]
 
 

@@ -47,7 +47,9 @@ class Detection(Task):
 
     def loss(self, output: Tensor, truth: Any) -> Tensor:
         centres = truth[:, :_CLASSES].sum(1, keepdim=True)
-        classes = functional.binary_cross_entropy_with_logits(output[:, :_CLASSES], truth[:, :_CLASSES], reduction="sum")
+        classes = functional.binary_cross_entropy_with_logits(
+            output[:, :_CLASSES], truth[:, :_CLASSES], reduction="sum"
+        )
         return (classes + 2 * ((output - truth)[:, _CLASSES:].abs() * centres).sum()) / centres.sum()
 
     def score(self, run: Run) -> float:
@@ -76,7 +78,9 @@ def mean_average_precision(found: Tensor, objects: Tensor) -> float:
     for digit in objects[:, 1].unique():
         truth, guesses = objects[objects[:, 1] == digit], found[found[:, 1] == digit]
         guesses = guesses[guesses[:, -1].argsort(descending=True, stable=True), None]
-        overlap = (guesses[..., 4:6].minimum(truth[:, 4:6]) - guesses[..., 2:4].maximum(truth[:, 2:4])).clamp(min=0).prod(-1)
+        overlap = (
+            (guesses[..., 4:6].minimum(truth[:, 4:6]) - guesses[..., 2:4].maximum(truth[:, 2:4])).clamp(min=0).prod(-1)
+        )
         areas = sum((each[..., 4:6] - each[..., 2:4]).prod(-1) for each in (guesses, truth))
         ratio, nearest = (overlap / (areas - overlap) * (guesses[..., 0] == truth[:, 0])).max(1)
         first_hits = {index: rank for rank, index in reversed(list(enumerate(nearest.tolist()))) if ratio[rank] >= 0.5}
@@ -117,7 +121,9 @@ def _scenes(backgrounds: Tensor, digits: tuple[Tensor, Tensor], count: int) -> t
         present = (first == quarter) | (torch.rand(count) < 0.4)
         side = 16 + 12 * torch.rand(count)
         centre = torch.tensor(divmod(quarter, 2)) * _SIZE / 2 + 8 + 16 * torch.rand(count, 2)
-        placing = torch.cat([torch.eye(2) * _SIZE / side.view(-1, 1, 1), ((_SIZE - 2 * centre) / side[:, None])[..., None]], 2)
+        placing = torch.cat(
+            [torch.eye(2) * _SIZE / side.view(-1, 1, 1), ((_SIZE - 2 * centre) / side[:, None])[..., None]], 2
+        )
         places = functional.affine_grid(placing, [count, 1, _SIZE, _SIZE], align_corners=False)
         ink = functional.grid_sample(sprites / 255 * present.view(-1, 1, 1, 1), places, align_corners=False)
         # Each digit takes a colour far from that of the photo beneath it.

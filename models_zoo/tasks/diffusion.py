@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.zoo import ASSETS
 from cimc.engines import Run
 from cimc.frontend.batches import Labelled
+from cimc.zoo import ASSETS
 from cimc.zoo.networks import CNN
 from cimc.zoo.tasks.base import Task, pick
 from cimc.zoo.tasks.sheets import grid, sheet

@@ -67,7 +67,11 @@ def _recordings(folder: Path) -> Iterator[tuple[int, int, Tensor]]:
             if (sound.getnchannels(), sound.getsampwidth(), sound.getframerate()) != (1, 2, _RATE):
                 raise CimcError(f"{entry} is not 16-bit mono at {_RATE} Hz", "convert it, or remove it")
             samples = torch.tensor(np.frombuffer(sound.readframes(length), "<i2")).float()
-        yield int(match[1]), int(match[2]), functional.pad(samples / samples.abs().max().clamp(min=1), [0, length - len(samples)])
+        yield (
+            int(match[1]),
+            int(match[2]),
+            functional.pad(samples / samples.abs().max().clamp(min=1), [0, length - len(samples)]),
+        )
 
 
 def _log_mel(sounds: Tensor) -> Tensor:

@@ -43,7 +43,9 @@ class Language(Pretrained):
         surprise = 0.0
         for first in range(0, len(chosen), self.batch_size):
             batch, labels = self.test.batch(chosen[first : first + self.batch_size])
-            surprise += functional.cross_entropy(run(batch)[0].flatten(0, 1), torch.as_tensor(labels).flatten(), reduction="sum").item()
+            surprise += functional.cross_entropy(
+                run(batch)[0].flatten(0, 1), torch.as_tensor(labels).flatten(), reduction="sum"
+            ).item()
         return math.exp(surprise / (len(chosen) * _LENGTH))
 
     def example(self, run: Run) -> str:

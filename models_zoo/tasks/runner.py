@@ -23,7 +23,12 @@ from cimc.training.recipe import find_recipe
 from cimc.zoo.tasks import task_class
 from cimc.zoo.tasks.base import Draws, Task
 
-_NOISE_ONLY = {"stages": {"qat": 1.0, "bat": 0.0}, "qat": {"ramp": 0.0}, "rgr": {"strength": 0.0}, "kl": {"enabled": False}}
+_NOISE_ONLY = {
+    "stages": {"qat": 1.0, "bat": 0.0},
+    "qat": {"ramp": 0.0},
+    "rgr": {"strength": 0.0},
+    "kl": {"enabled": False},
+}
 # Float operators on the host may flip a code, and every later layer then rounds differently.
 _MOST_DISAGREEMENT = 1.5  # as a share of the graph's own distance from float
 
@@ -47,7 +52,9 @@ def run_task(
     task, analog = kind(data), isinstance(backend.target, AnalogTarget)
     epochs = task.recipe["epochs"] if epochs is None else epochs
     options = (dict(task.options) if analog else {}) | {key: each for key, each in options.items() if each is not None}
-    model = compiler.compile(task.model(), backend, data=task.calibration(), normalize=task.preprocessing, track=track, **options)
+    model = compiler.compile(
+        task.model(), backend, data=task.calibration(), normalize=task.preprocessing, track=track, **options
+    )
     model.provenance.name = name
     board = _Board(task, (chips or task.chips) * analog, track)
     with evaluating(model):
@@ -56,7 +63,13 @@ def run_task(
     if epochs:
         recipe = find_recipe({**task.recipe, "epochs": epochs})
         if task.compares_qat and analog:
-            train(rival := copy.deepcopy(model), Draws(task.draw), recipe.changed(_NOISE_ONLY), loss=task.loss, track=track)
+            train(
+                rival := copy.deepcopy(model),
+                Draws(task.draw),
+                recipe.changed(_NOISE_ONLY),
+                loss=task.loss,
+                track=track,
+            )
             board.add_chips("noise-only QAT", rival)
         train(model, Draws(task.draw), recipe, loss=task.loss, track=track)
         board.add_chips("BAT" if analog else "QAT", model)
@@ -68,7 +81,9 @@ def run_task(
     distances = engines.distances(model, folder, tuple(each[:4] for each in sample[0]))
     for engine in distances.keys() - {"float"}:
         if not distances[engine] <= _MOST_DISAGREEMENT * distances["float"]:
-            raise CimcError(f"{engine} is {distances[engine]:.1%} from the trainable graph", "check the backend's export")
+            raise CimcError(
+                f"{engine} is {distances[engine]:.1%} from the trainable graph", "check the backend's export"
+            )
     return {
         "task": name,
         "target": backend.target.name,

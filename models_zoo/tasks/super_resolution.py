@@ -23,7 +23,9 @@ class SmallEDSR(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.head = _conv(3, _WIDTH)
-        self.blocks = nn.ModuleList(nn.Sequential(nn.ReLU(), _conv(_WIDTH, _WIDTH), nn.ReLU(), _conv(_WIDTH, _WIDTH)) for _ in range(2))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.ReLU(), _conv(_WIDTH, _WIDTH), nn.ReLU(), _conv(_WIDTH, _WIDTH)) for _ in range(2)
+        )
         self.tail = nn.Sequential(_conv(_WIDTH, 12), nn.PixelShuffle(2))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ class Video(Task):
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.digits, unseen = (
-            functional.avg_pool2d(labelled_pictures("mnist", folders, split)[0] / 255, 2)[:, 0] for split in ("train", "test")
+            functional.avg_pool2d(labelled_pictures("mnist", folders, split)[0] / 255, 2)[:, 0]
+            for split in ("train", "test")
         )
         with own_randomness(0):
             self.given, self.wanted = _clips(unseen, 500)
@@ -65,9 +66,13 @@ class Video(Task):
         return run((self.given[:6],))[0]
 
     def show(self, examples: Mapping[str, Any], folder: Path) -> list[Path]:
-        clips = {caption: torch.cat([self.given[:6], each], 2) for caption, each in {"truth": self.wanted[:6], **examples}.items()}
+        clips = {
+            caption: torch.cat([self.given[:6], each], 2)
+            for caption, each in {"truth": self.wanted[:6], **examples}.items()
+        }
         first, *others = (
-            sheet({caption: grid(clip[:, :, frame], 2, 3) for caption, clip in clips.items()}) for frame in range(2 * _FRAMES)
+            sheet({caption: grid(clip[:, :, frame], 2, 3) for caption, clip in clips.items()})
+            for frame in range(2 * _FRAMES)
         )
         first.save(folder / "video.gif", save_all=True, append_images=others, duration=400, loop=0)
         return [folder / "video.gif"]

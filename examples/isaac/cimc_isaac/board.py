@@ -9,7 +9,9 @@ written = {}
 for request in map(json.loads, sys.stdin):
     place, answer = tuple(request["place"]), None
     if request["command"] == "write":
-        written[place] = np.random.default_rng([request["seed"] or 0, *place]).normal(request["cells"], request["sigma"])
+        written[place] = np.random.default_rng([request["seed"] or 0, *place]).normal(
+            request["cells"], request["sigma"]
+        )
     else:
         sums = np.array(request["pulses"]) @ written[place]
         answer = np.rint(sums * request["gain"]).clip(0, request["top"]).astype(int).tolist()

@@ -18,14 +18,18 @@ class Driver:
 
     def program(self, array, tile, cells):
         sigma = 0 if self.seed is None else self.target.noise.programming * self.target.cell.largest
-        self._ask("write", place=[array, tile.array_row, tile.array_column], cells=cells.tolist(), sigma=sigma, seed=self.seed)
+        self._ask(
+            "write", place=[array, tile.array_row, tile.array_column], cells=cells.tolist(), sigma=sigma, seed=self.seed
+        )
 
     def multiply(self, array, tile, codes, input_bits, signed):
         """The board converts one pulse at a time. Slicing, the shift-add and the offset are the host's work."""
         gain, place = tile.adc_level / self.target.adc.divisor, [array, tile.array_row, tile.array_column]
         codes, total = codes.astype(np.int64), 0
         for bit in range(input_bits):
-            converted = self._ask("read", place=place, pulses=(codes >> bit & 1).tolist(), gain=gain, top=self.target.adc.codes[1])
+            converted = self._ask(
+                "read", place=place, pulses=(codes >> bit & 1).tolist(), gain=gain, top=self.target.adc.codes[1]
+            )
             total += np.array(converted) * (-(2**bit) if signed and bit == input_bits - 1 else 2**bit)
         return total - np.rint(codes.sum(1, keepdims=True) * tile.zero * gain).astype(np.int64)
 

@@ -16,4 +16,6 @@ class WholeCells(Pass):
         target = graph.target
         for _, layer in graph.calls(Layer):
             if layer.weight_bits and not layer.pins.weight_bits:
-                layer.weight_bits = min(target.cells(layer.weight_bits) * target.cell.bits, target.precision.weight_bits.max)
+                layer.weight_bits = min(
+                    target.cells(layer.weight_bits) * target.cell.bits, target.precision.weight_bits.max
+                )
