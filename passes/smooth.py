@@ -1,12 +1,13 @@
 """The `smooth` pass."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from cimc.ir.graph import Batch, Graph, Stage
+from cimc.ir.graph import Batch, Graph, Stage, all_outputs
 from cimc.ir.sweep import Sweep
 from cimc.ir.values import norm_after
 from cimc.ops.layer import Layer
@@ -20,11 +21,17 @@ _WORTHWHILE = 0.75  # of the estimated squared error
 _NEGLIGIBLE = 0.02**2  # as a share of the output's power; smoothing uses up each channel's headroom for other data
 _SAMPLED_ELEMENTS = 2**18
 _LEAST_POSITIONS = 64
+_HUGE = 4  # a position's largest value, against that of the median position
+_CRUSHED = 0.1  # the rounding error of the other positions, as a share of their size
+
+_State = tuple[bool, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Smooth(Pass):
     """Move outlier channels from a layer's input into its weights, where that lowers its error.
+
+    Where a few positions have huge values that crush all others into a code or two, it also tries clipping those.
 
     before: %q = quantize(%x) i8 step=0.41
     after:  %q = quantize(%x) i8 step=0.062 smoothing=0.125..2
@@ -34,17 +41,43 @@ class Smooth(Pass):
     needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
     def run(self, graph: Graph, context: Context) -> None:
-        smooth(graph, context.batches)
+        smooth(graph, context.batches, context.reference)
 
 
-def smooth(graph: Graph, batches: Sequence[Batch]) -> None:
-    if any(each.factors is not None for each in graph.every(Quantizer)):
-        _Smoothing(graph).run(batches)
+def smooth(graph: Graph, batches: Sequence[Batch], reference: Graph | None) -> None:
+    if not any(each.factors is not None for each in graph.every(Quantizer)):
+        return
+    sweep = _Smoothing(graph)
+    sweep.run(batches)
+    if not (sweep.clipped and reference):
+        return
+    # Only the model's output can tell whether the rare huge values matter more than all the others.
+    wanted = all_outputs(reference, batches[:1])
+    least = (all_outputs(graph, batches[:1]) - wanted).abs().mean()
+    for ops, states in sweep.clipped:
+        before = _swap(ops, states)
+        if (error := (all_outputs(graph, batches[:1]) - wanted).abs().mean()) < least:
+            least = error
+        else:
+            _swap(ops, before)
+
+
+def _states(quantizers: list[Quantizer]) -> list[_State]:
+    return [(each.smoothed, copy.deepcopy(each.state_dict())) for each in quantizers]
+
+
+def _swap(quantizers: list[Quantizer], states: list[_State]) -> list[_State]:
+    before = _states(quantizers)
+    for quantizer, (smoothed, tensors) in zip(quantizers, states, strict=True):
+        quantizer.smoothed = smoothed
+        quantizer.load_state_dict(tensors)
+    return before
 
 
 class _Smoothing(Sweep):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
+        self.clipped: list[tuple[list[Quantizer], list[_State]]] = []  # other calibrations that are worth a try
         self.importance = {}  # of each layer's columns
         for node, layer in graph.calls(Layer):
             norm = norm_after(graph, node)
@@ -54,24 +87,33 @@ class _Smoothing(Sweep):
         if quantizer.factors is None:
             return
         rows = [each.movedim(-quantizer.factors.ndim, -1).reshape(-1, len(quantizer.factors)) for each in inputs]
-        positions = sum(map(len, rows))
-        if positions < _LEAST_POSITIONS:
+        layers = [layer for layer in self.importance if layer.source is quantizer]
+        if sum(map(len, rows)) < _LEAST_POSITIONS:
             return
+        self._fit(quantizer, layers, rows, quantizer.smoothed)
+        if ordinary := _crushed(quantizer, rows):
+            ops = [quantizer, *(each.weight_quantizer for each in layers if each.weight_quantizer)]
+            kept = _states(ops)
+            self._fit(quantizer, layers, ordinary, afresh=True)
+            self.clipped.append((ops, _swap(ops, kept)))
+
+    def _fit(self, quantizer: Quantizer, layers: list[Layer], rows: list[Tensor], afresh: bool) -> None:
+        """Choose the factors for inputs [position, channel], and the steps too if those change or with `afresh`."""
+        positions, factors = sum(map(len, rows)), quantizer.get_buffer("factors")
         peaks = torch.stack([each.amax(0).maximum(-each.amin(0) * quantizer.signed) for each in rows]).amax(0)
         # An odd stride does not fall into step with a picture's width.
         sample = torch.cat([each[:: positions * len(peaks) // _SAMPLED_ELEMENTS | 1] for each in rows])
         sample = sample if quantizer.signed else sample.clamp(min=0)
-        was_smoothed, quantizer.smoothed = quantizer.smoothed, False
-        layers = [layer for layer in self.importance if layer.source is quantizer]
+        quantizer.smoothed = False
         weights = [self._weights(layer) for layer in layers]
         candidates = [torch.ones_like(peaks), *_candidates(peaks, sample, weights)]
         errors = [self._error(quantizer, sample * each, layers, weights, each) for each in candidates]
         best = errors.index(min(errors))
         power = sum((sample.square().mean(0) * squares).sum().item() for _, squares in weights)
         quantizer.smoothed = errors[best] < _WORTHWHILE * errors[0] - _NEGLIGIBLE * power
-        if quantizer.smoothed or was_smoothed:
-            quantizer.factors.copy_(candidates[best * quantizer.smoothed].view_as(quantizer.factors))
-            quantizer.calibrate(inputs)
+        if quantizer.smoothed or afresh:
+            factors.copy_(candidates[best * quantizer.smoothed].view_as(factors))
+            quantizer.calibrate([each.unflatten(1, factors.shape) for each in rows])
             for layer in layers:
                 if layer.weight_quantizer:
                     layer.weight_quantizer.calibrate([layer.filters()])
@@ -104,6 +146,19 @@ class _Smoothing(Sweep):
             total += ranges.sum().item() * range_cost(layer, self.graph.target, mean_power, step)
             total += (rounding * squares / factors.square()).sum().item()
         return total
+
+
+def _crushed(quantizer: Quantizer, rows: list[Tensor]) -> list[Tensor]:
+    """The ordinary positions, if a range that holds the huge ones leaves them too few codes; else nothing."""
+    if quantizer.bits < 6:  # at these widths, the range of least error already clips
+        return []
+    peaks = [each.amax(1).maximum(-each.amin(1)) for each in rows]
+    limit = _HUGE * torch.cat(peaks).median()
+    if not 0 < limit < torch.cat(peaks).max():
+        return []
+    ordinary = [each[sizes <= limit] for each, sizes in zip(rows, peaks, strict=True) if sizes.min() <= limit]
+    steps = quantizer.in_steps(ordinary[0].unflatten(1, quantizer.get_buffer("factors").shape)).clamp(*quantizer.codes)
+    return ordinary if (steps - steps.round()).norm() > _CRUSHED * steps.norm() else []
 
 
 def _candidates(peaks: Tensor, sample: Tensor, weights: list[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:

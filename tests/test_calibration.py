@@ -97,3 +97,13 @@ def test_diff_finds_the_one_cause_at_its_true_size(cause, changes, pins):
     with cimc.programmed(model):
         error = relative_error(model(x), module(x))
     assert found["cause"] == cause and found[cause] > 0.8 * error and found["total"] == pytest.approx(error, rel=0.1)
+
+
+@pytest.mark.parametrize("matters", [False, True])
+def test_rare_huge_positions_are_clipped_only_where_the_output_gains(matters):
+    x = torch.randn(40, 10, 16)
+    x[:, 0] *= 300
+    module = nn.Sequential(nn.Linear(16, 8, bias=False), nn.Identity() if matters else nn.LayerNorm(8)).eval()
+    model = cimc.compile(module, lossless(), data=[x], reconstruct=False)
+    assert relative_error(model(x), module(x)) < (0.05 if matters else 0.25)
+    assert (layers_of(model)[0].source.step() > 1) == matters

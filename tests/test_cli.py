@@ -186,10 +186,10 @@ def test_a_layer_made_to_clamp_comes_first_in_diff(cli, here):
 
 
 def test_sweep_recalibrates_each_point_and_spares_other_files(cli, here):
-    points = answer(cli, "sweep b --vary adc.bits=2,6 --vary precision.input_bits.low=3,4 --data test.npz --trials 1")[
+    points = answer(cli, "sweep b --vary adc.bits=2,6 --vary precision.input_bits.max=6,8 --data test.npz --trials 1")[
         "points"
     ]
-    assert points[0]["mean"] + 0.03 < points[3]["mean"] and points[0]["energy_pj"] <= points[1]["energy_pj"]
+    assert points[0]["mean"] + 0.03 < points[3]["mean"] and points[0]["conversions"] < points[1]["conversions"]
     with Path("b/sweep.csv").open() as file:
         assert [row["adc.bits"] for row in csv.DictReader(file)] == ["2", "2", "6", "6"]
     assert Path("b/sweep.png").read_bytes().startswith(b"\x89PNG")

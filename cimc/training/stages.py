@@ -52,7 +52,7 @@ def calibrate(model: CompiledModel, data: Data, gains: GainRule = "least-error")
         set_bit_aligned(graph, False)
         calibrate_steps(graph, batches)
         if "smooth" in model.provenance.passes:
-            smooth(graph, batches)
+            smooth(graph, batches, model.reference)
         if "reconstruct" in model.provenance.passes and not model.provenance.trained:
             reconstruct(graph, batches)
         if graph.stage == Stage.FOLDED:
