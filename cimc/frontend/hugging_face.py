@@ -14,6 +14,7 @@ from torch import nn
 from cimc.errors import CimcError, first_line
 from cimc.frontend.loaded_model import LoadedModel
 from cimc.frontend.text_files import DEFAULT_LENGTH
+from cimc.frontend.timm_backbones import without_timm
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Normalization, Preprocessing, Resize, Tokenizer
 
@@ -84,14 +85,11 @@ def _load_weights(transformers: Any, source: str) -> Any:
         "auto_map" in fields and fields.get("model_type") not in transformers.CONFIG_MAPPING
     ):
         raise CimcError(f"{source} needs {name}, whose code is not part of transformers", _EXPORT_IT)
+    # Always given: the config could otherwise name a kernel, which transformers would download and run.
+    attention = "sdpa" if getattr(model_class, "_supports_sdpa", False) else "eager"
+    options = {"attn_implementation": attention} | without_timm(transformers, fields)
     model, report = model_class.from_pretrained(
-        source,
-        dtype=torch.float32,
-        # Always given: the config could otherwise name a kernel, which transformers would download and run.
-        attn_implementation="sdpa" if getattr(model_class, "_supports_sdpa", False) else "eager",
-        trust_remote_code=False,
-        weights_only=True,
-        output_loading_info=True,
+        source, dtype=torch.float32, trust_remote_code=False, weights_only=True, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise CimcError(

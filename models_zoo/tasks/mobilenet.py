@@ -47,7 +47,7 @@ def mobilenet_v2() -> nn.Module:
 
 class MobileNet(Task):
     name, metric, network = "mobilenet", "accuracy", mobilenet_v2
-    recipe: ClassVar = {"epochs": 5, "augmentation": {"shift": 0.0, "flip": False}}  # `draw` has done that
+    recipe: ClassVar = {"epochs": 6, "augmentation": {"shift": 0.0, "flip": False}}  # `draw` has done that
     chips = 2
     preprocessing = Preprocessing(normalization=Normalization(mean=(_MEAN,), std=(_STD,)))
 
