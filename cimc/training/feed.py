@@ -18,7 +18,8 @@ from cimc.ops import ranks
 from cimc.training.metrics import has_classes
 from cimc.training.recipe import Augmentation, Recipe
 
-_MIRRORED = 0.9
+_AGREEMENT = 0.9  # of the classes, before and after a change
+_SHIFT = 0.0625
 
 
 def reseed(*numbers: int) -> None:
@@ -53,16 +54,28 @@ class Feed:
         ]
 
     @torch.no_grad()
-    def mirrors_well(self, reference: Graph, sample: Sequence[Batch]) -> bool:
-        """Whether the float model gives pictures and their mirror images the same class."""
+    def choose_augmentation(self, reference: Graph, sample: Sequence[Batch]) -> None:
+        """Settle each "auto": a model that was not trained on such changes would only be disturbed by them."""
         if len(sample[0]) > 1 or not _is_pictures(sample[0][0]):
-            return False
-        scores = [torch.cat([reference(x.flip(axes))[0] for (x,) in sample]) for axes in ((), (3,))]
-        classes, mirrored = (each.argmax(-1) for each in scores)
-        return (
-            has_classes(scores[0])
-            and len(classes.unique()) > 1
-            and (classes == mirrored).float().mean().item() >= _MIRRORED
+            return
+        x, wanted = (
+            torch.cat([each for (each,) in sample if each.shape == sample[0][0].shape]),
+            self.recipe.augmentation,
+        )
+
+        def scores(pictures: Tensor) -> Tensor:
+            return torch.cat([reference(each)[0] for each in pictures.split(len(sample[0][0]))])
+
+        def harmless(changed: Tensor) -> bool:
+            return bool(
+                has_classes(plain) and (scores(changed).argmax(1) == plain.argmax(1)).float().mean() >= _AGREEMENT
+            )
+
+        plain, down, across = scores(x), *(int(size * _SHIFT) for size in x.shape[2:])
+        shifted = functional.pad(x, [across, 0, down, 0], mode="replicate")[..., : x.shape[2], : x.shape[3]]
+        self.augmentation = Augmentation(
+            shift=_SHIFT * harmless(shifted) if wanted.shift == "auto" else wanted.shift,
+            flip=harmless(x.flip(3)) if wanted.flip == "auto" else wanted.flip,
         )
 
     def batches(self, first: int, last: int) -> Iterator[Labelled]:
@@ -97,7 +110,7 @@ def _is_pictures(x: Tensor) -> bool:
 def augmented(pictures: Tensor, how: Augmentation) -> Tensor:
     """Each picture shifted, with its edge repeated into the gap, and perhaps mirrored."""
     count, _, height, width = pictures.shape
-    down, across = int(height * how.shift), int(width * how.shift)
+    down, across = (int(size * (_SHIFT if how.shift == "auto" else how.shift)) for size in (height, width))
     padded = functional.pad(pictures, [across, across, down, down], mode="replicate")
     windows = padded.unfold(2, height, 1).unfold(3, width, 1)
     moved = windows[

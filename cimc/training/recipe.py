@@ -42,11 +42,10 @@ class Distillation(Settings):
 
 
 class Augmentation(Settings):
-    """For pictures with one class each."""
+    """For pictures with one class each. With "auto", a change is used where the float model sees through it."""
 
-    shift: Annotated[Share, Field(le=0.5)] = 0.0625  # the greatest, as a share of the picture's size
-    # Left to right. "auto" flips where the float model gives mirrored pictures the same class, as it does not digits.
-    flip: Annotated[bool, Field(strict=True)] | Literal["auto"] = "auto"
+    shift: Annotated[Share, Field(le=0.5)] | Literal["auto"] = "auto"  # the greatest, as a share of the picture's size
+    flip: Annotated[bool, Field(strict=True)] | Literal["auto"] = "auto"  # left to right
 
 
 class Qat(Settings):
