@@ -197,7 +197,8 @@ def _in_aihwkit(module: nn.Module, model: CompiledModel) -> nn.Module | None:
     )
     config.clip.type, config.pre_post.input_range.enable = configs.WeightClipType.LAYER_GAUSSIAN_PER_CHANNEL, True
     config.pre_post.input_range.init_from_data = 1
-    return convert_to_analog(nn.Sequential(copy.deepcopy(module)), config).eval()
+    twin: Any = nn.Sequential(copy.deepcopy(module))
+    return convert_to_analog(twin.to(memory_format=torch.contiguous_format), config).eval()  # it views its weights
 
 
 def _timed(works: dict[str, Work], repeats: int, device: torch.device) -> dict[str, float]:
