@@ -124,7 +124,7 @@ class Run:
         elif self.loop is None:
             reseed(recipe.seed, _SAMPLE)
             self.loop = KLLoop(model, self.feed.data, recipe.kl.threshold, recipe.kl.patience, self.rgr)
-            self.feed.choose_augmentation(model.reference, self.loop.batches)
+            self.feed.choose_augmentation(model.reference, stages.sample_of(model, self.feed.data))
             self.progress.counters = self.loop.counters = self.progress.counters or self.loop.counters
         rate = recipe.optimizer.float_rate if stage == "float" else recipe.optimizer.rate * coarseness(model.graph)
         self.optimizer = self.optimizer or Optimizer(self.graph, recipe.optimizer, rate)
