@@ -14,6 +14,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=16, help="how many random networks and targets to compare")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

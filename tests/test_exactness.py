@@ -9,7 +9,6 @@ import onnx
 import pytest
 import torch
 from support import (
-    ENCODINGS,
     Residual,
     assert_engines_equal,
     chip,
@@ -148,47 +147,6 @@ def test_every_integer_op_is_exact_and_close_to_float(tmp_path, options):
         )
     else:
         assert_engines_equal(model, tmp_path, x, torch.randn(2, 3, 13, 16))
-
-
-def random_case(seed):
-    rng = np.random.default_rng(seed)
-
-    def draw(low, high):
-        return int(rng.integers(low, high + 1))
-
-    widths = [{"low": bits, "high": bits, "max": bits} for bits in (draw(2, 9), draw(2, 10))]
-    target = chip(
-        array={"rows": draw(4, 60), "columns": draw(2, 20)},
-        cell={"bits": draw(1, 8)},
-        dac={"bits": draw(1, 8), "levels": [1, 2, 3], "max_pulse": draw(2, 300) if draw(0, 1) else None},
-        adc={"bits": draw(3, 8), "levels": {"first": 1, "last": 200}, "divisor": 2 ** draw(6, 13) + draw(0, 1)},
-        precision=dict(zip(("weight_bits", "input_bits"), widths, strict=True)),
-        rescale={"multiplier_bits": draw(8, 24)},
-        encoding={key: each[draw(0, 1)] for key, each in ENCODINGS.items()},
-    )
-    rank, channels = draw(1, 3), 4
-    conv, norm, pool = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm", "MaxPool"))
-    parts = []
-    for _ in range(2):
-        out, groups = 4 * draw(1, 4), 2 ** draw(0, 2)
-        parts += [conv(channels, out, draw(1, 3), draw(1, 2), draw(1, 2), 1, groups, bool(draw(0, 1)))]
-        parts += [norm(out)] * draw(0, 1) + [nn.ReLU()] * draw(0, 1) + [pool(2, 1)] * draw(0, 1)
-        channels = out
-    x = torch.randn(5, 4, *[9] * rank)
-    tail = nn.Linear(nn.Sequential(*parts)(x)[0].numel(), draw(1, 9))
-    return settled(nn.Sequential(*parts, nn.Flatten(), tail), x), target, x
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_random_networks_on_random_targets(tmp_path, seed):
-    torch.manual_seed(seed)
-    module, target, x = random_case(seed)
-    model = cimc.compile(module, target, data=[x])
-    with torch.no_grad():
-        for name, latent in model.named_parameters():
-            if name.endswith("log_dac"):
-                latent.uniform_(0, 1.2)
-    assert_engines_equal(model, tmp_path, x)
 
 
 def test_halves_give_the_same_codes_in_every_engine(tmp_path):
