@@ -12,7 +12,7 @@ setup(
         Extension(
             "cimc.kernels._fused",
             sources=["cimc/kernels/csrc/fused.c"],
-            depends=[f"cimc/kernels/csrc/{name}.h" for name in ("product", "elementwise")],
+            depends=[f"cimc/kernels/csrc/{name}.h" for name in ("vectors", "elementwise", "rescale", "product")],
             # A fused multiply-add rounds once where the other engines round twice.
             extra_compile_args=[
                 "-O3",

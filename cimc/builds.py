@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load, save
 
 from cimc import measurements
@@ -109,7 +108,7 @@ def check_destination(folder: Path, force: bool) -> list[str]:
 
 @contextmanager
 def _on_cpu(model: CompiledModel) -> Iterator[None]:
-    device = next(model.parameters(), torch.zeros(0)).device
+    device = model.graph.device
     try:
         model.cpu()
         yield

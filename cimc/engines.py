@@ -78,7 +78,7 @@ def _named(model: CompiledModel, batch: Batch) -> dict[str, np.ndarray]:
 
 def on_graph(model: CompiledModel, graph: Graph) -> Run:
     """Runs the model's graph or its float reference, on whichever device that is."""
-    device = next(graph.parameters(), torch.zeros(0)).device
+    device = graph.device
     return any_batch_size(model, lambda batch: [each.cpu() for each in graph(*(x.to(device) for x in batch))])
 
 

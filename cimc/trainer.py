@@ -52,7 +52,7 @@ def train(
     if resume and build is None:
         raise CimcError("there is no checkpoint to resume from", "give the build folder of the run")
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)
-    place = ranks.available_device(device or next(model.parameters(), torch.zeros(0)).device)
+    place = ranks.available_device(device or model.graph.device)
     model.to(place).agree_across_ranks()
     with torch.random.fork_rng(), torch.enable_grad():
         feed = Feed(data, model.signature, settings, place)

@@ -1,6 +1,6 @@
 """The `lower` pass."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from cimc.ir.graph import Graph, Stage
 from cimc.ops.array_layer import ArrayLayer
@@ -22,7 +22,7 @@ class Lower(Pass):
     def run(self, graph: Graph, context: Context) -> None:
         for node, layer in graph.calls(Layer):
             if layer.source and layer.weight_quantizer:
-                kept = {each.name: getattr(layer, each.name) for each in fields(layer)}
-                graph.ops[str(node.target)] = ArrayLayer(**kept, target=graph.analog_target()).train(graph.training)
+                lowered = ArrayLayer(**layer.field_values(), target=graph.analog_target())
+                graph.ops[str(node.target)] = lowered.train(graph.training)
             else:
                 layer.reason = layer.reason or "its input or its weights have no quantizer"

@@ -66,6 +66,14 @@ def on_arm(arm_program, monkeypatch):
         pointers += [
             getattr(native._Job, name).offset for name, value in fields.items() if isinstance(value, np.ndarray)
         ]
+        if rescale := fields.get("rescale"):
+            tables = {
+                name: ctypes.string_at(getattr(rescale, name), 8 * (arrays.columns + 16))
+                for name in ("offset", "shift")
+            }
+            for name, table in tables.items():
+                setattr(rescale, name, store(np.frombuffer(table)))
+                pointers.append(native._Job.rescale.offset + getattr(native._Rescale, name).offset)
         job = native._Job(
             **{name: store(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()}
         )
@@ -109,6 +117,19 @@ def test_arm_draws_the_same_noise(on_arm, device):
     found = product.weighted(*case)
     with library.using_path("portable"):
         np.testing.assert_array_equal(found, product.weighted(*case))
+    assert on_arm
+
+
+@has_native
+@pytest.mark.parametrize("rows", [40, 9])
+@pytest.mark.parametrize(("limits", "step"), [((0, 15), 0), ((-127, 127), 0), ((-9999, 9999), 0.25)])
+def test_arm_rescales_alike(on_arm, rows, limits, step):
+    from test_kernels import rescaled_case
+
+    case = *rescaled_case(rows, limits), product.QUIET, 1, step
+    found = product.rescaled(*case)
+    with library.using_path("portable"):
+        np.testing.assert_array_equal(found, product.rescaled(*case), strict=True)
     assert on_arm
 
 

@@ -1,5 +1,6 @@
 """Proxy gradients against autograd references."""
 
+import copy
 import math
 
 import pytest
@@ -205,3 +206,16 @@ def test_a_learning_rate_of_10_keeps_steps_positive_and_gains_on_the_levels(opti
     assert all(
         1 <= tile.dac_level <= 4 and 1 <= tile.adc_level <= 63 for each in layers_of(model) for tile in each.tiles()
     )
+
+
+def test_eval_mode_follows_every_tensor_however_it_is_changed():
+    """Cells and rescales are kept between calls, and torch does not count changes through `.data`."""
+    x = torch.randn(16, 3, 6, 6)
+    model = cimc.compile(settled(Residual(), x), "chipA", data=[x])
+    with torch.no_grad():
+        for tensor in model.graph.state_dict(keep_vars=True).values():
+            model(x)
+            tensor.data.copy_((tensor.data * 0.7).clamp(min=1 if not tensor.is_floating_point() else -9))
+            assert torch.equal(model(x), copy.deepcopy(model)(x))
+        without_gradients = model(x)
+    assert torch.equal(model(x), without_gradients)

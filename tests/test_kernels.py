@@ -173,6 +173,35 @@ def test_rescale_equals_exact_fractions(acc, multiplier, offset, shift):
     assert rescale.apply(np.int32([[acc]])).item() == wanted
 
 
+def rescaled_case(rows, limits):
+    """With 40 rows to an array, a column has one tile."""
+    rng, target = np.random.default_rng(0), chip(array={"rows": rows, "columns": 21})
+    weights = rng.integers(-7, 8, (37, 30)).astype(np.int16)
+    tiles = [Tile(block, 0, block.row_tile, 2, 9) for block in blocks_of(30, 37, 1, target)]
+    arrays = Arrays(target, 4, False, tiles, [weights[weights_of(each.block, 30)] for each in tiles])
+    multiplier = rng.integers(-999, 999, (arrays.parts, 37)).astype(np.int32)
+    rescale = IntegerRescale(multiplier, np.arange(37) * 99, np.arange(37) % 16 - 3, *limits)
+    return arrays, patches_of(rng.integers(0, 16, (29, 30)).astype(np.uint8), Window()), rescale
+
+
+@pytest.mark.parametrize("rows", [40, 9])
+@pytest.mark.parametrize(("limits", "kind"), [((0, 255), np.uint8), ((-127, 127), np.int8), ((-255, 255), np.int32)])
+def test_a_rescale_gives_its_codes_or_real_units_on_every_path(kernel_path, rows, limits, kind):
+    arrays, patches, rescale = rescaled_case(rows, limits)
+    ones = np.eye(arrays.parts, dtype=np.float32)[:, :, None].repeat(37, 2)
+    accumulators = np.int32([product.weighted(arrays, patches, each, product.QUIET, 1) for each in ones])
+    alone = IntegerRescale(rescale.multiplier[:1], rescale.offset, rescale.shift, *limits)
+    for step in (0, 0.25):
+        for found, wanted in (
+            (product.rescaled(arrays, patches, rescale, product.QUIET, 1, step), rescale.apply(accumulators)),
+            (
+                product.rescaled_values(np.float32(accumulators[0] / 8), 8, alone, 1, step),
+                alone.apply(accumulators[:1]),
+            ),
+        ):
+            np.testing.assert_array_equal(found, np.float32(wanted * step) if step else kind(wanted), strict=True)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (5, 9000)])
 @pytest.mark.parametrize("by_row", [False, True])
 def test_quantizer_sweeps_equal_torch(kernel_path, shape, by_row):

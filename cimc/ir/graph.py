@@ -12,8 +12,10 @@ from torch.fx.node import map_arg
 from cimc.errors import CimcError
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import any_operator, base_name
+from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.recurrent import HiddenStates, Recurrence
+from cimc.ops.rescale import Rescale
 from cimc.target import AnalogTarget, Target
 
 Batch = tuple[Tensor, ...]
@@ -69,8 +71,9 @@ class Graph(nn.Module):
         """Run node by node over all batches, so that an op can be calibrated on its whole input before it runs."""
         values: list[dict[fx.Node, Any]] = [{} for _ in batches]
         inputs = [iter(batch) for batch in batches]
-        readers = {node: len(node.users) for node in self.fx.nodes}
+        unread = {node: len(node.users) for node in self.fx.nodes}
         unwatched = set() if visit or observe else self.loop_nodes()
+        inferring = not (visit or observe or torch.is_grad_enabled())
         for node in self.fx.nodes:
             args = [tuple(map_arg(node.args, known.__getitem__)) for known in values]
             if node.op == "output":
@@ -85,6 +88,8 @@ class Graph(nn.Module):
                 op = self.op(node)
                 if isinstance(op, Recurrence):
                     args = [([self.op(step) for step in self.loop(node)[1:]], *each[1:]) for each in args]
+                if inferring and self._feeds_only_arrays(node):
+                    args = [(*each, True) for each in args]
                 results = visit(node, op, args) if visit else [op(*each) for each in args]
             else:
                 kwargs = [dict(map_arg(node.kwargs, known.__getitem__)) for known in values]
@@ -96,10 +101,19 @@ class Graph(nn.Module):
             for known, result in zip(values, results, strict=True):
                 known[node] = result
             for source in node.all_input_nodes:
-                readers[source] -= 1
-                for known in values if not readers[source] else ():
+                unread[source] -= 1
+                for known in values if not unread[source] else ():
                     del known[source]
         return [list(each[0]) for each in args]
+
+    def _feeds_only_arrays(self, node: fx.Node) -> bool:
+        """Whether a node ends in a rescale whose codes need never become real values."""
+        rescales = isinstance(self.op(node), ArrayLayer | Rescale)
+        return rescales and all(self.op_of(each, ArrayLayer) for each in readers(node))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.zeros(0)).device
 
     def loop(self, end: fx.Node) -> list[fx.Node]:
         """The nodes that a recurrence runs at each step, from the one that stands for the hidden state."""

@@ -63,8 +63,7 @@ def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return None if value is None else _adapter(_KINDS[op.kind], name).dump_python(value, mode="json")
 
     ops = {
-        keys[op]: {"kind": op.kind}
-        | {each.name: field_record(op, each.name) for each in fields(op) if each.name != "target"}  # type: ignore[arg-type]
+        keys[op]: {"kind": op.kind} | {name: field_record(op, name) for name in op.field_values() if name != "target"}
         for op in graph.every(Op)
     }
     held = {key: tensor_record(getattr(graph.tensors, key), f"tensors.{key}") for key in graph.tensors.state_dict()}

@@ -1,7 +1,6 @@
 """What must hold of a graph at each stage."""
 
 from collections.abc import Iterator
-from dataclasses import fields
 
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph, Stage, first_input
@@ -31,7 +30,7 @@ def _faults(graph: Graph) -> Iterator[str]:
             yield f"%{node.name} calls {name_of(node.target)}, which is not an allowed operator"
     owned = set(graph.ops.values())
     for op in graph.every(Op):
-        for link in (getattr(op, each.name) for each in fields(op)):  # type: ignore[arg-type]
+        for link in op.field_values().values():
             if isinstance(link, Op) and link not in owned:
                 yield f"{op.name} links to a {link.kind} that the graph does not hold"
     for node, layer in graph.calls(Layer):

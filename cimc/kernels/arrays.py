@@ -1,10 +1,12 @@
 """Programmed tiles, and the integer rescale that follows them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cimc.kernels.patches import code_type
 from cimc.kernels.tiling import Tile
 from cimc.target import AnalogTarget
 
@@ -33,15 +35,15 @@ class Arrays:
     peripheries: list[Periphery] = field(default_factory=list)  # one a tile, or none where all are faultless
     packed: dict[Any, Any] = field(default_factory=dict, init=False)  # a kernel's own layout of the cells
 
-    @property
+    @cached_property
     def places(self) -> list[int]:
         return self.target.conversion_places(self.input_bits, self.signed)
 
-    @property
+    @cached_property
     def parts(self) -> int:
         return max(tile.part for tile in self.tiles) + 1
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return max(tile.column_slice.stop for tile in self.tiles)
 
@@ -64,6 +66,11 @@ class IntegerRescale:
     low: int
     high: int
 
+    @property
+    def code_type(self) -> type[np.integer]:
+        return code_type(self.high.bit_length() + (self.low < 0), self.low < 0)
+
+    @cached_property
     def right_shift_form(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Multiplier, offset and shift for which the rescale is `clamp((sum + offset) >> shift)`."""
         left, right = np.maximum(-self.shift, 0).astype(np.int64), np.maximum(self.shift, 0).astype(np.int64)
@@ -71,7 +78,7 @@ class IntegerRescale:
 
     def apply(self, acc: np.ndarray) -> np.ndarray:
         """Rescale accumulators of shape [part, ..., column]."""
-        multiplier, offset, shift = self.right_shift_form()
+        multiplier, offset, shift = self.right_shift_form
         total = acc[0] * multiplier[0].astype(np.int64)
         for part in range(1, len(acc)):
             total += acc[part] * multiplier[part].astype(np.int64)

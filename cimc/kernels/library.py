@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from cimc.errors import CimcError
 
 _forced: list[str] = []
@@ -43,11 +45,11 @@ def using_path(path: str) -> Iterator[None]:
         _forced.pop()
 
 
-def function(name: str, *arguments: Any) -> Any:
-    """A C function of the current path."""
-    found = getattr(_library(), f"cimc_{name}_{current_path()}")
-    found.argtypes, found.restype = arguments, ctypes.c_int64
-    return found
+def call(name: str, kinds: tuple[Any, ...], *arguments: Any) -> int:
+    """Call a C function of the current path. An array is passed as its address."""
+    function = getattr(_library(), f"cimc_{name}_{current_path()}")
+    function.argtypes, function.restype = kinds, ctypes.c_int64
+    return function(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
 
 
 def default_threads() -> int:

@@ -1,6 +1,8 @@
-"""The array product in C: lays the cells out for csrc/fused.c, and calls it."""
+"""The array product and the rescale in C: lays the cells out for csrc/fused.c, and calls it."""
 
 import ctypes
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +17,9 @@ from cimc.kernels.pulses import pulse_table
 _WEIGHTED, _RESCALED, _PROBED = range(3)
 _LANES = 16
 
-_POINTERS = "codes bases ids tiles tables places factors offset shift out"
+_POINTERS = "codes bases ids tiles tables places factors out"
 _INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses digit_bits zero_point plain
-    adc_low adc_high out_low out_high seed threads"""
+    adc_low adc_high seed threads"""
 # As `Tile` in csrc/fused.c. A pointer takes 64 bits there, on the processors that have a path in C.
 _TILE = np.dtype(
     [(name, np.int64) for name in "cells shaded magnitudes start runs gains offsets".split()]  # noqa: SIM905
@@ -26,11 +28,20 @@ _TILE = np.dtype(
 )
 
 
+class _Rescale(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("offset", "shift")),
+        *((name, ctypes.c_int64) for name in ("low", "high", "as_bytes")),
+        ("step", ctypes.c_double),
+    )
+
+
 class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int64) for name in _INTEGERS.split()),
-        *((name, ctypes.c_double) for name in ("cell_unit", "read_step", "out_step")),
+        *((name, ctypes.c_double) for name in ("cell_unit", "read_step")),
+        ("rescale", _Rescale),
     )
 
 
@@ -49,24 +60,34 @@ def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadN
 def rescaled(
     arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float
 ) -> np.ndarray:
-    out = np.empty((len(patches.bases), arrays.columns), np.float32 if step else np.int32)
-    multiplier, offset, shift = rescale.right_shift_form()
-    tables = {"factors": _with_slack(multiplier, np.int32), "offset": offset, "shift": shift, "out_step": step}
-    _run(arrays, patches, noise, threads, mode=_RESCALED, out=out, out_low=rescale.low, out_high=rescale.high, **tables)
+    out = np.empty((len(patches.bases), arrays.columns), np.float32 if step else rescale.code_type)
+    multiplier, offset, shift = rescale.right_shift_form
+    tables = _with_slack(offset, np.int64), _with_slack(shift, np.int64)
+    settings, factors = _settings(rescale, tables, out, step), _with_slack(multiplier, np.int32)
+    _run(arrays, patches, noise, threads, mode=_RESCALED, out=out, factors=factors, rescale=settings)
     return out
+
+
+def rescaled_values(x: np.ndarray, per_unit: float, rescale: IntegerRescale, threads: int, step: float) -> np.ndarray:
+    out = np.empty(x.shape, np.float32 if step else rescale.code_type)
+    repeats = _LANES // math.gcd(_LANES, len(rescale.shift))
+    multiplier, *tables = (each.reshape(1, -1).repeat(repeats, 0) for each in rescale.right_shift_form)
+    address, size = ctypes.c_void_p, ctypes.c_int64
+    kinds = ctypes.POINTER(_Rescale), address, size, address, address, size, ctypes.c_float, size
+    settings = _settings(rescale, tables, out, step)
+    library.call("rescale", kinds, settings, multiplier, multiplier.size, x, out, x.size, per_unit, threads)
+    return out
+
+
+def _settings(rescale: IntegerRescale, tables: Sequence[np.ndarray], out: np.ndarray, step: float) -> _Rescale:
+    """It points at the offsets and the shifts, so the caller must keep those."""
+    return _Rescale(*(each.ctypes.data for each in tables), rescale.low, rescale.high, out.itemsize == 1, step)
 
 
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, drop_limited: bool, threads: int) -> np.ndarray:
     out = np.zeros((2, len(patches.bases), len(arrays.places), arrays.parts, arrays.columns), np.float32)
-    _run(
-        arrays,
-        patches,
-        noise,
-        threads,
-        mode=_PROBED,
-        out=out,
-        **({"tables": _tables(arrays, True)} if drop_limited else {}),
-    )
+    changes = {"tables": _tables(arrays, drop_limited=True)} if drop_limited else {}
+    _run(arrays, patches, noise, threads, mode=_PROBED, out=out, **changes)
     return out
 
 
@@ -85,7 +106,7 @@ def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fie
     job = _Job(
         **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}
     )
-    if library.function("product", ctypes.POINTER(_Job))(job):
+    if library.call("product", (ctypes.POINTER(_Job),), job):
         raise MemoryError("the array kernel could not allocate its buffers")
 
 
@@ -156,6 +177,5 @@ def _words(cells: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
     room = np.zeros(shape[0] * shape[1] * _LANES + _LANES, np.int32)
     first = -room.ctypes.data % 64 // 4
     words, totals = room[first : first + len(room) - _LANES].reshape(shape), np.zeros(shape[0] * _LANES, np.int32)
-    call = library.function("pack", *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
-    call(cells.ctypes.data, words.ctypes.data, totals.ctypes.data, columns, rows, wide)
+    library.call("pack", (*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3), cells, words, totals, columns, rows, wide)
     return words, totals

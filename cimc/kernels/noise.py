@@ -86,8 +86,8 @@ def with_errors(
     )
     if cells.dtype == np.int16 and library.current_path() != "portable":
         cells, out = np.ascontiguousarray(cells), np.empty(cells.shape, np.int16)
-        call = library.function("program", c_void_p, c_void_p, c_int64, c_uint32, c_uint32, c_float, c_float, c_float)
-        call(cells.ctypes.data, out.ctypes.data, cells.size, key, other_key, steps, unit, greatest)
+        kinds = c_void_p, c_void_p, c_int64, c_uint32, c_uint32, c_float, c_float, c_float
+        library.call("program", kinds, cells, out, cells.size, key, other_key, steps, unit, greatest)
         return out
     hashes = _mix(np.arange(cells.size, dtype=np.uint32) * _GOLDEN + key).reshape(cells.shape)
     errors = (_byte_sums(hashes) + _byte_sums(_mix(hashes + other_key))) * unit

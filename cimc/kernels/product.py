@@ -1,4 +1,4 @@
-"""The array product, on the fastest path that can take it."""
+"""The array product and the rescale, on the fastest path that can take them."""
 
 import numpy as np
 
@@ -20,11 +20,18 @@ def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadN
 def rescaled(
     arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float = 0
 ) -> np.ndarray:
-    """int32 [position, column]: the tiles' accumulators after `rescale`. With `step`, float32 and times that."""
+    """[position, column]: the tiles' accumulators after `rescale`, as its codes or, with `step`, in real units."""
     if _native(patches):
         return native.rescaled(arrays, patches, rescale, noise, threads, step)
-    integers = portable.rescaled(arrays, patches, rescale, noise)
-    return integers.astype(np.float32) * np.float32(step) if step else integers
+    return _in_units(portable.rescaled(arrays, patches, rescale, noise), rescale, step)
+
+
+def rescaled_values(x: np.ndarray, per_unit: float, rescale: IntegerRescale, threads: int, step: float) -> np.ndarray:
+    """The same for the fixed-point values `x * per_unit`. `x` is contiguous float32, and its channels come last."""
+    if library.current_path() != "portable":
+        return native.rescaled_values(x, per_unit, rescale, threads, step)
+    whole = np.rint(x * np.float32(per_unit)).clip(-(2.0**30), 2.0**30).astype(np.int32)
+    return _in_units(rescale.apply(whole[None]), rescale, step)
 
 
 def accumulated(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int) -> np.ndarray:
@@ -41,6 +48,10 @@ def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, dro
     if _native(patches):
         return native.probed(arrays, patches, noise, drop_limited, threads)
     return portable.probed(arrays, patches, noise, drop_limited)
+
+
+def _in_units(codes: np.ndarray, rescale: IntegerRescale, step: float) -> np.ndarray:
+    return codes.astype(np.float32) * np.float32(step) if step else codes.astype(rescale.code_type, copy=False)
 
 
 def _native(patches: Patches) -> bool:

@@ -156,7 +156,7 @@ class Product:
         return self._output(0, self.units)
 
     def rescaled(self, integers: IntegerRescale) -> Tensor:
-        multiplier, offset, shift = integers.right_shift_form()
+        multiplier, offset, shift = integers.right_shift_form
         factors, rescale = (
             torch.from_numpy(each).to(self.codes.device) for each in (multiplier, np.stack([offset, shift]))
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from cimc.kernels.tiling import Tile, diagonal, split_cells, spread, weights_of
 from cimc.ops import accelerator
 from cimc.ops.gains import Gains
 from cimc.ops.layer import Layer
+from cimc.ops.memo import Memo
 from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale, with_gradient
@@ -47,6 +48,12 @@ class Chip:
         self.reads = np.random.default_rng([*self.seed, 1])
 
 
+@dataclass
+class _Programmed:
+    arrays: Arrays
+    integers: IntegerRescale | None = None  # folded when eval mode first needs them
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class ArrayLayer(Layer):
     """Until it is `bit_aligned`, it computes the ideal product of its codes, as it does during QAT."""
@@ -64,10 +71,7 @@ class ArrayLayer(Layer):
     def __post_init__(self) -> None:
         self.noise_share = 1.0  # of the target's noise, in training
         self.chip: Chip | None = None
-        self._kept: tuple[Any, np.ndarray, Arrays] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kept": None}  # packed cells hold addresses
+        self._kept = Memo[_Programmed]()
 
     def tiles(self) -> list[Tile]:
         return self.gains.tiles(self.blocks(self.target), self.weight_quantizer.bits) if self.gains else []
@@ -83,22 +87,24 @@ class ArrayLayer(Layer):
                 self.gains.scale(cell, old - new)
         super().set_bits(input_bits, weight_bits)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.float()
+    def forward(self, x: Tensor, as_codes: bool = False) -> Tensor:
+        """`x` is in real units, or codes as integers. `as_codes` allows the result to be codes, which saves time."""
         if self.training or not (self.rescale and self.bit_aligned):
             return self.in_float(x)
-        arrays, noise = self._programmed(self.weight_codes(), None)
+        kept, noise = self._as_programmed()
+        kept.integers = kept.integers or self.integers()
+        arrays, integers = kept.arrays, kept.integers
         if on_gpu := self._on_gpu(x):
-            exact = on_gpu.adopt(arrays, noise).rescaled(self.integers()) * self.rescale.step()
+            exact = on_gpu.adopt(arrays, noise).rescaled(integers) * self.rescale.step()
         else:
-            patches = self.patches(x)
-            rows = product.rescaled(arrays, patches, self.integers(), noise, _threads(), self.rescale.step())
+            patches, step = self.patches(x), 0 if as_codes and x.is_cpu else self.rescale.step()
+            rows = product.rescaled(arrays, patches, integers, noise, torch.get_num_threads(), step)
             exact = self._as_output(rows, patches, x.device)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def in_float(self, x: Tensor) -> Tensor:
         """With the rescale in float."""
-        value = self.accumulated(x)
+        value = self.accumulated(x.float() if x.is_floating_point() else x * self.source.step())
         return self.rescale.in_float(value) if self.rescale else value
 
     def accumulated(self, x: Tensor) -> Tensor:
@@ -131,24 +137,31 @@ class ArrayLayer(Layer):
         if on_gpu and self.training and not self.chip:
             return on_gpu.weighted, on_gpu.program(filters, self.noise_share), lambda: on_gpu
         # Seeded from torch, so that torch.manual_seed governs the noise.
-        rng, codes = np.random.default_rng(int(torch.randint(2**62, ())) if self.training else 0), self.weight_codes()
-        arrays, noise = self._programmed(codes, rng if self.training else None)
+        rng = np.random.default_rng(int(torch.randint(2**62, ())) if self.training else 0)
+        if self.training and not self.chip:
+            codes = self.weight_codes()
+            arrays = programmed(self.arrays(codes), self.rows, rng, self.noise_share)
+            noise = ReadNoise.drawn(self.target.noise.read * self.noise_share, rng)
+        else:
+            kept, noise = self._as_programmed()
+            arrays, codes = kept.arrays, None
         errors = self._cell_errors(arrays, codes).to(x.device) if torch.is_grad_enabled() else None
         if on_gpu:
             return on_gpu.adopt(arrays, noise).weighted, errors, lambda: on_gpu
         patches, units = self.patches(x), self.units(arrays.tiles).astype(np.float32)
-        return (
-            lambda: self._as_output(product.weighted(arrays, patches, units, noise, _threads()), patches, x.device),
-            errors,
-            lambda: GainResiduals(arrays, patches, noise, units, rng),
-        )
+
+        def compute() -> Tensor:
+            rows = product.weighted(arrays, patches, units, noise, torch.get_num_threads())
+            return self._as_output(rows, patches, x.device)
+
+        return compute, errors, lambda: GainResiduals(arrays, patches, noise, units, rng)
 
     def _on_gpu(self, x: Tensor) -> accelerator.Product | None:
         if not (self.gains and accelerator.takes(self.target, self.source.bits, x.device)):
             return None
         self._check(x)
         return accelerator.Product(
-            x, self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows
+            x.float(), self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows
         )
 
     def _check(self, x: Tensor) -> None:
@@ -158,10 +171,12 @@ class ArrayLayer(Layer):
             raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
 
     def patches(self, x: Tensor) -> Patches:
-        source = self.source
-        channels_last = x.detach().movedim(self.channel_axis, -1).contiguous()
         self._check(x)
-        codes = encoded(channels_last, source.step().detach(), *source.codes, code_type(source.bits, source.signed))
+        source, x = self.source, x.detach().movedim(self.channel_axis, -1)
+        if not x.is_floating_point():
+            return patches_of(x.numpy(), self.window)
+        kind = code_type(source.bits, source.signed)
+        codes = encoded(x.float().contiguous(), source.step().detach(), *source.codes, kind)
         if codes is None:
             raise CimcError(f"the input of {self.name} holds NaN", "check the data, and the layers before it")
         return patches_of(codes, self.window)
@@ -195,31 +210,21 @@ class ArrayLayer(Layer):
             raise CimcError(f"{self.name} has no rescale yet", "run the passes through fold-gains")
         return self.rescale.folded(torch.from_numpy(self.units(self.tiles())).to(self.weight.device), self.bias)
 
-    def _programmed(self, codes: np.ndarray, fresh: np.random.Generator | None) -> tuple[Arrays, ReadNoise]:
-        """The arrays of the programmed chip if there is one, else with errors from `fresh`, else without noise."""
-        read, chip = self.target.noise.read, self.chip
-        if fresh and not chip:
-            return programmed(self.arrays(codes), self.rows, fresh, self.noise_share), ReadNoise.drawn(
-                read * self.noise_share, fresh
-            )
-        # Parameters change in ways that torch does not count, so the cache is checked by value.
-        key = (
-            chip and (chip.seed, chip.age),
-            self.tiles(),
-            self.source.type_name(),
-            self.weight_quantizer.bits,
-            self.target,
-        )
-        if not (self._kept and self._kept[0] == key and np.array_equal(self._kept[1], codes)):
-            arrays = self.arrays(codes)
-            if chip:
-                arrays = programmed(arrays, self.rows, np.random.default_rng([*chip.seed, 0]), chip.share, chip.age)
-            self._kept = key, codes, arrays
-        return self._kept[2], ReadNoise.drawn(read * chip.share, chip.reads) if chip else product.QUIET
+    def _as_programmed(self) -> tuple[_Programmed, ReadNoise]:
+        """On the programmed chip or, where there is none, without noise."""
+        if (chip := self.chip) is None:
+            return self._kept.get(lambda: _Programmed(self.arrays()), self), product.QUIET
 
-    def _cell_errors(self, arrays: Arrays, codes: np.ndarray) -> Tensor:
+        def program() -> _Programmed:
+            rng = np.random.default_rng([*chip.seed, 0])
+            return _Programmed(programmed(self.arrays(), self.rows, rng, chip.share, chip.age))
+
+        noise = ReadNoise.drawn(self.target.noise.read * chip.share, chip.reads)
+        return self._kept.get(program, self, chip.seed, chip.share, chip.age), noise
+
+    def _cell_errors(self, arrays: Arrays, codes: np.ndarray | None) -> Tensor:
         """How far the weights that the cells hold are from their codes, shaped as filters."""
-        errors = torch.from_numpy(codes).float().neg_()
+        errors = torch.from_numpy(self.weight_codes() if codes is None else codes).float().neg_()
         for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
             place, part = 2 ** (tile.cell * self.target.cell.bits), errors[weights_of(tile.block, self.rows)]
             factor = place * float(arrays.peripheries[index].compensation if arrays.peripheries else 1) / arrays.steps
@@ -258,7 +263,3 @@ class ArrayLayer(Layer):
                 f"rescale: {self.rescale.chain()} {multipliers} shift={integers.shift.min()}..{integers.shift.max()}"
             )
         return lines
-
-
-def _threads() -> int:
-    return torch.get_num_threads()

@@ -12,6 +12,7 @@ class Op(nn.Module):
     one name. Fields that hold tensors take no default, because a class attribute would hide the parameter.
     """
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     kind: ClassVar[str]
     name: str  # the user's own module path
 
@@ -27,6 +28,9 @@ class Op(nn.Module):
             self.register_buffer(name, value)
         else:
             super().__setattr__(name, value)
+
+    def field_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def label(self) -> str:
         """The op's name in IR text."""

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from cimc.errors import CimcError
-from cimc.kernels import elementwise
+from cimc.kernels import product
 from cimc.kernels.arrays import IntegerRescale
 from cimc.ops.base import Op
 from cimc.ops.host import BatchNorm
+from cimc.ops.memo import Memo
 from cimc.ops.quantizer import Quantizer
 from cimc.target import RescaleWidths, code_range
 
@@ -32,6 +33,9 @@ class Rescale(Op):
     quantizer: Quantizer | None = None
     fraction_bits: int = 0
     input_fraction_bits: int | None = None
+
+    def __post_init__(self) -> None:
+        self._kept = Memo[IntegerRescale]()
 
     def in_float(self, x: Tensor) -> Tensor:
         x = self.norm.normalized(x) if self.norm else x
@@ -68,33 +72,28 @@ class Rescale(Op):
     def own_integers(self) -> IntegerRescale:
         """The integers of a rescale that is a node of its own."""
         linked = self.norm.running_var if self.norm else self.quantizer.log_step if self.quantizer else torch.zeros(0)
-        return self.folded(linked.new_full((1, 1), 2.0 ** -(self.input_fraction_bits or 0), dtype=torch.float64))
+        unit = 2.0 ** -(self.input_fraction_bits or 0)
+        return self._kept.get(lambda: self.folded(linked.new_full((1, 1), unit, dtype=torch.float64)), self)
 
     def channel_axis(self, ndim: int) -> int | None:
         """Of a rescale that is a node of its own; None where it treats all values alike."""
         factors = self.quantizer.smoothing() if self.quantizer else None
         return 1 if self.norm else None if factors is None else ndim - factors.ndim
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, as_codes: bool = False) -> Tensor:
+        """`as_codes` allows the result to be codes as integers, which saves time."""
         if self.training:
             return self.in_float(x)
-        axis, per_unit, integers = (
-            self.channel_axis(x.ndim),
-            2.0 ** (self.input_fraction_bits or 0),
-            self.own_integers(),
-        )
+        axis, integers = self.channel_axis(x.ndim), self.own_integers()
+        per_unit = 2.0 ** (self.input_fraction_bits or 0)
         if axis is None:  # any axis will do, so take the one that lies last in memory
             axis = 1 if x.ndim > 2 and not x.is_contiguous() else -1
         values = x.detach().float().movedim(axis, -1).contiguous()
         if len(integers.shift) not in (1, values.shape[-1:].numel()):
             raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
-        if values.is_cpu and elementwise.available():
-            exact = torch.empty_like(values)
-            elementwise.rescale(values.numpy(), exact.numpy(), per_unit, integers, self.step(), torch.get_num_threads())
-        else:
-            whole = (values * per_unit).round_().clamp_(-(2.0**30), 2.0**30).int().cpu().numpy()
-            exact = torch.from_numpy(integers.apply(whole[None])).to(x.device) * self.step()
-        exact = exact.movedim(-1, axis)
+        step = 0 if as_codes and x.is_cpu else self.step()
+        rows = product.rescaled_values(values.numpy(force=True), per_unit, integers, torch.get_num_threads(), step)
+        exact = torch.from_numpy(rows).to(x.device).movedim(-1, axis)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def chain(self) -> str:

@@ -87,5 +87,5 @@ def set_bit_aligned(graph: Graph, aligned: bool) -> None:
 
 
 def sample_of(model: CompiledModel, data: Data) -> Sequence[Batch]:
-    device = next(model.parameters(), torch.zeros(0)).device
+    device = model.graph.device
     return [tuple(each.to(device) for each in batch) for batch, _ in calibration_batches(data, model.signature)]

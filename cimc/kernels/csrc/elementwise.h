@@ -58,18 +58,6 @@ TARGET void NAME(cimc_encode)(const float *restrict x, void *restrict codes, int
     }
 }
 
-/* The integer rescale of fixed-point values [row][channel], from real units to real units. */
-TARGET void NAME(cimc_rescale)(const float *restrict x, float *restrict y, const int32_t *restrict multiplier,
-                               const int64_t *restrict offset, const int64_t *restrict shift, int64_t size, int64_t span,
-                               float per_unit, int64_t low, int64_t high, float step, int64_t threads) {
-    IN_PARALLEL EACH_SPAN for (int64_t i = 0, first = index * span, end = size - first < span ? size - first : span; i < end; i++) {
-        const float units = __builtin_rintf(x[first + i] * per_unit), limit = 1 << 30;
-        const int32_t whole = (int32_t)(units > -limit ? (units < limit ? units : limit) : -limit);
-        const int64_t value = ((int64_t)whole * multiplier[i] + offset[i]) >> shift[i];
-        y[first + i] = (float)(int32_t)CLAMP(value) * step;
-    }
-}
-
 /* Cells in fixed point, each with an error: the centred sum of eight bytes of two hashes. noise.py has the twin. */
 TARGET void NAME(cimc_program)(const int16_t *restrict cells, int16_t *restrict out, int64_t size, uint32_t key,
                                uint32_t other_key, float steps, float spread, float high) {

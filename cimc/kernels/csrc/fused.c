@@ -1,7 +1,7 @@
 /* The fused array product: gather, slice, multiply, convert and shift-add, one small block of positions at a time.
  *
  * Plain C that native.py loads through ctypes, so one build serves every torch version and the runtime.
- * product.h and elementwise.h are compiled once for each instruction set.
+ * The headers are compiled once for each instruction set.
  */
 #include <stdint.h>
 #include <stdlib.h>
@@ -21,6 +21,12 @@ typedef struct {
 } Tile;
 
 typedef struct {
+    const int64_t *offset, *shift; /* [column] */
+    int64_t low, high, as_bytes;
+    double step; /* where not 0, a result is written as a float of this many units, and else as its code */
+} Rescale;
+
+typedef struct {
     const uint8_t *codes; /* followed by CHUNK readable bytes */
     const int64_t *bases; /* where each position's window starts */
     const int64_t *ids;   /* each position's number in the noise stream; null counts from 0 */
@@ -28,23 +34,33 @@ typedef struct {
     const int16_t *tables; /* [tile's table][pulse][a code's byte] */
     const int32_t *places; /* of each pulse */
     const void *factors;   /* [part][column], followed by 16 spare entries: float, or int32 when RESCALED */
-    const int64_t *offset, *shift;
     void *out;
     int64_t mode, positions, tile_count, parts, columns, most_rows;
     int64_t wide, is_signed, pulses, digit_bits, zero_point;
     int64_t plain; /* whether the places are positive, and the tiles have no errors or offsets after their sums */
-    int64_t adc_low, adc_high, out_low, out_high, seed, threads;
+    int64_t adc_low, adc_high, seed, threads;
     double cell_unit, read_step;
-    double out_step; /* where not 0, a rescaled result is written as a float of this many units */
+    Rescale rescale;
 } Job;
 
 #define BLOCK 12 /* positions at a time; every register tile's height divides it */
 #define CHUNK 64 /* bytes of one row of pulses that lie together */
 #define GOLDEN 0x9E3779B9u
 #define INLINE static inline __attribute__((always_inline))
+#define ints NAME(ints)
+#define longs NAME(longs)
+#define words NAME(words)
+#define floats NAME(floats)
+#define bytes NAME(bytes)
+#define AS_FLOATS(x) __builtin_convertvector(x, floats)
 
 /* An integer hash with the constants of Chris Wellons's lowbias32; noise.py has its NumPy twin. */
-#define MIX(h) (h ^= h >> 16, h *= 0x7FEB352Du, h ^= h >> 15, h *= 0x846CA68Bu, h ^= h >> 16)
+#define MIX_FIRST 0x7FEB352Du
+#define MIX_SECOND 0x846CA68Bu
+#define MIX(h) (h ^= h >> 16, h *= MIX_FIRST, h ^= h >> 15, h *= MIX_SECOND, h ^= h >> 16)
+#define STORE_BYTES_IN_TURN(to, x) for (int i = 0; i < LANES; i++) (to)[i] = (uint8_t)(x)[i]
+#define SELECT(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
+#define HELD_BY_MASKS(x, low, high) ({ const longs given = (x); SELECT(given < low, low, SELECT(given > high, high, given)); })
 #define ROUND_UP(size, step) (((size) + (step) - 1) / (step) * (step))
 
 #if defined(__x86_64__)
@@ -54,6 +70,8 @@ typedef struct {
 #define ROUNDED(x) SIMD(cvtps_epi32)((FLOATS)(x))
 #define LESSER(a, b) SIMD(min_ps)((FLOATS)(a), (FLOATS)(b))
 #define GREATER(a, b) SIMD(max_ps)((FLOATS)(a), (FLOATS)(b))
+#define EVEN_PRODUCTS(a, b) (longs) SIMD(mul_epi32)((VECTOR)(a), (VECTOR)(b))
+#define CENTRED_BYTE_SUM(x) DOT8(SIMD(set1_epi32)(-510), (VECTOR)(x), SIMD(set1_epi8)(1))
 
 #define TARGET __attribute__((target("avx2")))
 #define NAME(name) name##_avx2
@@ -67,7 +85,12 @@ typedef struct {
 #define DOT16(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
 #define WIDEST 2
 #define HEIGHT(width) ((width) == 2 ? 4 : 6)
+#define ABREAST 3
+#define STORE_BYTES STORE_BYTES_IN_TURN
+#define HELD HELD_BY_MASKS
+#include "vectors.h"
 #include "elementwise.h"
+#include "rescale.h"
 #include "product.h"
 #undef TARGET
 #undef NAME
@@ -80,6 +103,9 @@ typedef struct {
 #undef DOT16
 #undef WIDEST
 #undef HEIGHT
+#undef ABREAST
+#undef STORE_BYTES
+#undef HELD
 
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,prefer-vector-width=512")))
 #ifdef __clang__
@@ -99,7 +125,12 @@ typedef struct {
 #define DOT16(sum, a, b) IN_PLACE("vpdpwssd", sum, a, b)
 #define WIDEST 4
 #define HEIGHT(width) ((width) == 4 ? 6 : 12)
+#define ABREAST 6
+#define STORE_BYTES(to, x) _mm_storeu_si128((__m128i *)(to), _mm512_cvtepi32_epi8((VECTOR)(x)))
+#define HELD(x, low, high) (longs) _mm512_min_epi64(_mm512_max_epi64((VECTOR)(x), (VECTOR)(low)), (VECTOR)(high))
+#include "vectors.h"
 #include "elementwise.h"
+#include "rescale.h"
 #include "product.h"
 
 /* The paths that this processor can run, the fastest last. */
@@ -135,7 +166,14 @@ const char *cimc_paths(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "dot
                               vmull_high_s16((int16x8_t)(a), (int16x8_t)(b))))
 #define WIDEST 4
 #define HEIGHT(width) ((width) == 4 ? 4 : 12)
+#define ABREAST 4
+#define STORE_BYTES STORE_BYTES_IN_TURN
+#define HELD HELD_BY_MASKS
+#define EVEN_PRODUCTS(a, b) (longs) vmull_s32(vmovn_s64((int64x2_t)(a)), vmovn_s64((int64x2_t)(b)))
+#define CENTRED_BYTE_SUM(x) vdotq_u32(vdupq_n_u32(-510u), (uint8x16_t)(x), vdupq_n_u8(1))
+#include "vectors.h"
 #include "elementwise.h"
+#include "rescale.h"
 #include "product.h"
 
 #else

@@ -1,15 +1,5 @@
 /* The array product for one instruction set; fused.c defines the macros. */
 
-typedef int32_t NAME(ints) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
-typedef uint32_t NAME(words) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
-typedef float NAME(floats) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
-typedef uint8_t NAME(bytes) __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
-#define ints NAME(ints)
-#define words NAME(words)
-#define floats NAME(floats)
-#define bytes NAME(bytes)
-#define AS_FLOATS(x) __builtin_convertvector(x, floats)
-
 /* Copy the inputs of a tile's rows, for each position of a block. Copies overshoot, and later ones repair that. */
 TARGET static void NAME(gather)(const Job *job, const Tile *tile, int64_t first, uint8_t *window, int64_t stride) {
     for (int64_t p = 0; p < BLOCK && first + p < job->positions; p++) {
@@ -80,14 +70,14 @@ TARGET static void NAME(slice)(const Job *job, const Tile *tile, const uint8_t *
         }
 }
 
-/* The partial sums of `width` vectors of columns, for every row of pulses. `width` and `wide` are constants. */
+/* The partial sums of `width` vectors of columns, for the `used` rows of pulses. `width` and `wide` are constants. */
 TARGET INLINE void NAME(multiply)(const Tile *tile, const int32_t *matrix, int64_t column, const uint8_t *pulses,
-                                  int64_t rows, ints *sums, const int width, const int wide) {
+                                  int64_t rows, int64_t used, ints *sums, const int width, const int wide) {
     const int64_t depth = tile->depth;
     const int height = HEIGHT(width);
     const int32_t *cells = matrix + column / 16 * depth * 16 + column % 16;
     const int64_t next = LANES == 16 ? depth * 16 : LANES; /* from one vector of columns to the next */
-    for (int64_t row = 0; row < rows; row += height) {
+    for (int64_t row = 0; row < used; row += height) {
         VECTOR sum[12][4];
 #pragma GCC unroll 12
         for (int r = 0; r < height; r++)
@@ -118,10 +108,10 @@ TARGET INLINE void NAME(multiply)(const Tile *tile, const int32_t *matrix, int64
 
 TARGET static void NAME(sums)(const Job *job, const Tile *tile, const int32_t *matrix, int64_t column,
                               const uint8_t *pulses, ints *sums, int width) {
-    const int64_t rows = BLOCK * job->pulses;
+    const int64_t rows = BLOCK * job->pulses, used = job->positions < BLOCK ? job->positions * job->pulses : rows;
 #define MULTIPLY(width) \
-    (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, sums, width, 1) \
-               : NAME(multiply)(tile, matrix, column, pulses, rows, sums, width, 0))
+    (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, 1) \
+               : NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, 0))
     width == WIDEST ? MULTIPLY(WIDEST) : width == 2 ? MULTIPLY(2) : MULTIPLY(1);
 #undef MULTIPLY
 }
@@ -140,64 +130,93 @@ TARGET static void NAME(drop)(const Job *job, const Tile *tile, int64_t column, 
         }
 }
 
-/* Read noise, the ADC and the shift-add for one vector of columns; then its share of the block's totals. */
+/* Read noise, the ADC and the shift-add, for one vector of columns. The last three are constants. */
 TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t column, const ints *sums, int64_t first,
-                                 const uint32_t *keys, const int32_t *driven, void *totals, const int mode,
-                                 const int noisy, const int plain) {
+                                 const uint32_t *keys, words *accs, const int probing, const int noisy, const int plain) {
     ints lane;
     for (int i = 0; i < LANES; i++) lane[i] = (int32_t)column + i;
-    const ints used = lane < (int32_t)tile->columns;
-    const words counter = (words)lane * GOLDEN;
     const uint32_t next_pulse = (uint32_t)tile->columns * GOLDEN;
     const floats gain = *(const floats *)(tile->gains + column), offset = *(const floats *)(tile->offsets + column);
     const float unit = (float)job->cell_unit, read_step = (float)job->read_step;
     const floats low = (floats){0} + (float)job->adc_low, high = (floats){0} + (float)job->adc_high;
     const int32_t copies = (int32_t)tile->copies;
-    const int64_t at = tile->column + column, entry = tile->part * job->columns + at, stride = job->columns + 16;
     const int64_t count = job->pulses, left = job->positions - first;
-    const int step = count > 1 && plain ? __builtin_ctz((unsigned)job->places[1]) : 0, cell_shift = (int)tile->cell_shift;
-    for (int64_t p = 0; p < BLOCK && p < left; p++) {
-        words acc = {0};
+    const int step = count > 1 && plain ? __builtin_ctz((unsigned)job->places[1]) : 0;
+    /* A conversion is one long chain of dependent steps, so several positions go side by side. */
+#define EACH _Pragma("GCC unroll 12") for (int i = 0; i < ABREAST; i++)
+    for (int64_t p = 0; p < BLOCK && p < left; p += ABREAST) {
+        words acc[ABREAST] = {0}, hash[ABREAST];
+        floats sum[ABREAST], noise[ABREAST] = {0};
         for (int64_t s = count - 1; s >= 0; s--) {
-            floats sum = AS_FLOATS(sums[(p * count + s) * WIDEST] * copies) * unit, noise = {0};
             if (noisy) {
-                words hash = counter + (keys[p] + (uint32_t)s * next_pulse);
-                MIX(hash);
-                const words halves = (hash & 0x00FF00FFu) + (hash >> 8 & 0x00FF00FFu);
-                const VECTOR centre = (VECTOR)((ints){0} - 510), ones = (VECTOR)((ints){0} + 0x10001);
-                noise = AS_FLOATS((ints)DOT16(centre, (VECTOR)halves, ones)) * read_step;
+                const words counter = (words)lane * GOLDEN + (uint32_t)s * next_pulse;
+                EACH hash[i] = counter + keys[p + i], hash[i] = (hash[i] ^ hash[i] >> 16) * MIX_FIRST;
+                EACH hash[i] = (hash[i] ^ hash[i] >> 15) * MIX_SECOND;
+                EACH noise[i] = AS_FLOATS((ints)CENTRED_BYTE_SUM(hash[i] ^ hash[i] >> 16)) * read_step;
             }
-            if (mode == PROBED) {
-                const int64_t plane = job->parts * job->columns;
-                float *out = (float *)job->out + ((first + p) * count + s) * plane + entry;
-                const size_t size = 4 * (size_t)(tile->columns - column < LANES ? tile->columns - column : LANES);
-                memcpy(out, &sum, size);
-                memcpy(out + job->positions * count * plane, &noise, size);
+            EACH sum[i] = AS_FLOATS(sums[((p + i) * count + s) * WIDEST] * copies) * unit;
+            if (probing) {
+                const int64_t plane = job->parts * job->columns, entry = tile->part * job->columns + tile->column + column;
+                for (int i = 0; i < ABREAST && p + i < left; i++) {
+                    float *out = (float *)job->out + ((first + p + i) * count + s) * plane + entry;
+                    NAME(store)(out, (ints)sum[i], tile->columns - column);
+                    NAME(store)(out + job->positions * count * plane, (ints)noise[i], tile->columns - column);
+                }
                 continue;
             }
-            if (noisy) sum += noise;
-            const words code = (words)ROUNDED(LESSER(GREATER(plain ? sum * gain : sum * gain + offset, low), high));
-            acc = plain ? (acc << step) + code : acc + code * (uint32_t)job->places[s];
+            if (noisy) EACH sum[i] += noise[i];
+            EACH sum[i] *= gain;
+            if (!plain) EACH sum[i] += offset;
+            EACH {
+                const words code = (words)ROUNDED(LESSER(GREATER(sum[i], low), high));
+                acc[i] = plain ? (acc[i] << step) + code : acc[i] + code * (uint32_t)job->places[s];
+            }
         }
-        if (!plain && tile->compensation != 1) acc = (words)ROUNDED(AS_FLOATS((ints)acc) * (float)tile->compensation);
-        if (!plain && tile->zero_gain) acc -= (words)ROUNDED((floats){0} + (float)driven[p] * (float)tile->zero_gain);
-        const ints value = (ints)(acc << cell_shift) & used;
-        if (mode == WEIGHTED) {
-            const floats factor = (floats)(*(const ints *)((const float *)job->factors + entry) & used);
-            *(floats *)((float *)totals + p * stride + at) += AS_FLOATS(value) * factor;
-        } else if (mode == RESCALED) {
-            int64_t *restrict total = (int64_t *)totals + p * stride + at;
-            const int32_t *restrict factor = (const int32_t *)job->factors + entry;
-            int32_t values[LANES];
-            memcpy(values, &value, sizeof values);
-#pragma GCC unroll 1
-            for (int i = 0; i < LANES; i++) total[i] += (int64_t)values[i] * factor[i];
-        }
+        EACH accs[p + i] = acc[i];
     }
+#undef EACH
+}
+
+/* Make up for drift, and take off the share of offset-coded cells. */
+TARGET static void NAME(correct)(const Tile *tile, const int32_t *driven, int64_t count, words *accs) {
+    for (int64_t p = 0; p < count; p++) {
+        if (tile->compensation != 1) accs[p] = (words)ROUNDED(AS_FLOATS((ints)accs[p]) * (float)tile->compensation);
+        if (tile->zero_gain) accs[p] -= (words)ROUNDED((floats){0} + (float)driven[p] * (float)tile->zero_gain);
+    }
+}
+
+/* Add one vector of columns to the block's totals. A layer with one tile a column needs none, and writes at once. */
+TARGET static void NAME(weigh)(const Job *job, const Tile *tile, int64_t column, const words *accs, int64_t first,
+                               int64_t count, void *totals) {
+    const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column;
+    const int cell_shift = (int)tile->cell_shift;
+    ints lane;
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    const ints factor = *(const ints *)((const int32_t *)job->factors + tile->part * columns + at) & (lane < (int32_t)left);
+    void *const out = job->out;
+    const Rescale rescale = job->rescale;
+    if (job->mode == WEIGHTED) {
+        for (int64_t p = 0; p < count; p++) {
+            const floats value = AS_FLOATS((ints)(accs[p] << cell_shift)) * (floats)factor;
+            if (job->parts == 1) NAME(store)((float *)out + (first + p) * columns + at, (ints)(value + 0.0f), left);
+            else *(floats *)((float *)totals + p * (columns + 16) + at) += value;
+        }
+    } else if (job->parts == 1) {
+        const NAME(Columns) by = NAME(columns_at)(&rescale, at);
+        for (int64_t p = 0; p < count; p++)
+            NAME(rescale_products)(&rescale, &by, (ints)accs[p], factor, out, (first + p) * columns + at, left);
+    } else
+        for (int64_t p = 0; p < count; p++) {
+            int64_t *restrict total = (int64_t *)totals + p * (columns + 16) + at;
+            const ints value = (ints)(accs[p] << cell_shift);
+#pragma GCC unroll 1
+            for (int i = 0; i < LANES; i++) total[i] += (int64_t)value[i] * factor[i];
+        }
 }
 
 TARGET static void NAME(tile)(const Job *job, const Tile *tile, const uint8_t *window, int64_t stride, uint8_t *pulses,
                               ints *sums, int64_t first, const uint32_t *keys, void *totals) {
+    const int64_t positions = job->positions - first < BLOCK ? job->positions - first : BLOCK;
     int32_t driven[BLOCK] = {0};
     for (int64_t p = 0; tile->zero_gain && p < BLOCK; p++)
         for (int64_t k = 0; k < tile->rows; k++)
@@ -214,35 +233,37 @@ TARGET static void NAME(tile)(const Job *job, const Tile *tile, const uint8_t *w
         NAME(sums)(job, tile, tile->cells, column, pulses, sums, width);
         if (tile->load) NAME(drop)(job, tile, column, pulses, sizes, sums, width);
         for (int v = 0; v < width; v++, column += LANES) {
-#define AS(mode, noisy, plain) NAME(convert)(job, tile, column, sums + v, first, keys, driven, totals, mode, noisy, plain)
-#define CONVERT(mode) (!job->plain ? AS(mode, 1, 0) : job->read_step > 0 ? AS(mode, 1, 1) : AS(mode, 0, 1))
-            job->mode == WEIGHTED ? CONVERT(WEIGHTED) : job->mode == RESCALED ? CONVERT(RESCALED) : CONVERT(PROBED);
+            words accs[BLOCK];
+#define CONVERT(probing, noisy, plain) NAME(convert)(job, tile, column, sums + v, first, keys, accs, probing, noisy, plain)
+            if (job->mode == PROBED) {
+                job->read_step > 0 ? CONVERT(1, 1, 0) : CONVERT(1, 0, 0);
+                continue;
+            }
+            !job->plain ? CONVERT(0, 1, 0) : job->read_step > 0 ? CONVERT(0, 1, 1) : CONVERT(0, 0, 1);
 #undef CONVERT
-#undef AS
+            if (!job->plain) NAME(correct)(tile, driven, positions, accs);
+            NAME(weigh)(job, tile, column, accs, first, positions, totals);
         }
     }
 }
 
+/* The block's totals, into the output. */
 TARGET static void NAME(write)(const Job *job, int64_t first, const void *totals) {
-    const int64_t columns = job->columns, low = job->out_low, high = job->out_high;
-    for (int64_t p = 0; p < BLOCK && first + p < job->positions; p++) {
+    const int64_t columns = job->columns, count = job->positions - first < BLOCK ? job->positions - first : BLOCK;
+    for (int64_t n = 0; n < columns; n += LANES) {
         if (job->mode == WEIGHTED) {
-            float *out = (float *)job->out + (first + p) * columns;
-            const float *total = (const float *)totals + p * (columns + 16);
-            int64_t n = 0;
-            for (; n + LANES <= columns; n += LANES) *(floats *)(out + n) = *(const floats *)(total + n);
-            if (n < columns) memcpy(out + n, total + n, 4 * (size_t)(columns - n));
+            for (int64_t p = 0; p < count; p++) {
+                const ints total = *(const ints *)((const float *)totals + p * (columns + 16) + n);
+                NAME(store)((float *)job->out + (first + p) * columns + n, total, columns - n);
+            }
             continue;
         }
-        const int64_t *restrict total = (const int64_t *)totals + p * (columns + 16);
-        const int64_t *restrict offset = job->offset, *restrict shift = job->shift;
-        int32_t *restrict out = (int32_t *)job->out + (first + p) * columns;
-        const float step = (float)job->out_step;
-        for (int64_t n = 0; n < columns; n++) {
-            const int64_t value = (total[n] + offset[n]) >> shift[n];
-            union { int32_t whole; float real; } result = {(int32_t)(value < low ? low : value > high ? high : value)};
-            if (step) result.real = (float)result.whole * step;
-            out[n] = result.whole;
+        const NAME(Columns) by = NAME(columns_at)(&job->rescale, n);
+        for (int64_t p = 0; p < count; p++) {
+            const int64_t *total = (const int64_t *)totals + p * (columns + 16) + n;
+            longs halves[2];
+            for (int i = 0; i < LANES; i++) halves[i % 2][i / 2] = total[i];
+            NAME(rescale_totals)(&job->rescale, &by, halves[0], halves[1], job->out, (first + p) * columns + n, columns - n);
         }
     }
 }
@@ -256,13 +277,13 @@ TARGET int64_t NAME(cimc_product)(const Job *job) {
 #pragma omp parallel num_threads(job->threads) reduction(| : failed) if (job->positions > 4 * BLOCK)
     {
         uint8_t *window = aligned_alloc(CHUNK, window_size + pulses_size + sums_size + totals_size);
-        if (window) memset(window, 0, window_size);
+        if (window) memset(window, 0, window_size + pulses_size + sums_size);
         else failed = 1;
 #pragma omp for schedule(guided)
         for (int64_t first = 0; first < job->positions; first += BLOCK) {
             if (failed) continue;
             uint8_t *pulses = window + window_size, *sums = pulses + pulses_size, *totals = sums + sums_size;
-            memset(totals, 0, totals_size);
+            if (job->parts > 1) memset(totals, 0, totals_size);
             uint32_t places[16]; /* a whole number of vectors; the first BLOCK are used */
             for (int p = 0; p < 16; p++) places[p] = (uint32_t)first + p;
             for (int p = 0; job->ids && p < BLOCK && first + p < job->positions; p++) places[p] = (uint32_t)job->ids[first + p];
@@ -282,7 +303,7 @@ TARGET int64_t NAME(cimc_product)(const Job *job) {
                 }
                 NAME(tile)(job, tile, window, stride, pulses, (ints *)sums, first, keys, totals);
             }
-            if (job->mode != PROBED) NAME(write)(job, first, totals);
+            if (job->mode != PROBED && job->parts > 1) NAME(write)(job, first, totals);
         }
         free(window);
     }
@@ -307,9 +328,3 @@ TARGET void NAME(cimc_pack)(const int16_t *cells, int32_t *out, int32_t *totals,
         }
     }
 }
-
-#undef AS_FLOATS
-#undef ints
-#undef words
-#undef floats
-#undef bytes
