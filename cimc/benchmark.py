@@ -22,9 +22,8 @@ from cimc.ir.model import CompiledModel, programmed
 from cimc.kernels.library import current_path
 from cimc.kernels.pulses import pulse_table
 from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.ranks import available_device
+from cimc.ops.devices import available_device, narrow_gradients
 from cimc.progress import Track, silently
-from cimc.training.run import narrow_gradients
 from cimc.zoo import ASSETS
 from cimc.zoo.networks import ResNet20
 

@@ -15,7 +15,7 @@ from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
 from cimc.target import AnalogTarget, age_in_seconds
-from cimc.training.metrics import Tally, choose_metric, main_output
+from cimc.training.metrics import choose_metric, main_output
 from cimc.training.stages import sample_of
 
 _BATCH = 100
@@ -108,8 +108,10 @@ class Scorer:
             return self._score(run, description)
 
     def _score(self, run: engines.Run, description: str) -> float:
-        tally = Tally(self.metric)
-        total = -(-len(self.data) // self.size) if isinstance(self.data, Dataset) else None
-        for batch, labels in self.track(batches_of(self.data, self.model.signature, self.size), description, total):
-            tally.add(main_output(run(batch)), main_output(self.reference(batch)) if labels is None else labels)
-        return tally.score()
+        total, count = 0.0, 0
+        batches = -(-len(self.data) // self.size) if isinstance(self.data, Dataset) else None
+        for batch, labels in self.track(batches_of(self.data, self.model.signature, self.size), description, batches):
+            wanted = main_output(self.reference(batch)) if labels is None else labels.cpu()
+            terms, counted = self.metric.summed(main_output(run(batch)), wanted)
+            total, count = total + terms.item(), count + counted
+        return self.metric.score(total, count)

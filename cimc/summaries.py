@@ -5,7 +5,7 @@ from typing import Any
 
 from cimc.ir.costs import estimate
 from cimc.ir.graph import Graph, Stage
-from cimc.ir.mapping import place
+from cimc.ir.mapping import placement
 from cimc.ir.model import CompiledModel
 from cimc.ir.operators import base_name
 from cimc.ops.array_layer import ArrayLayer
@@ -20,11 +20,9 @@ def summary(model: CompiledModel) -> dict[str, Any]:
     """The target, the calibration, each layer's placement and widths, and the use of the arrays."""
     graph, provenance = model.graph, model.provenance
     analog = graph.target if isinstance(graph.target, AnalogTarget) else None
-    if graph.stage >= Stage.TILED:
-        place(graph)
     costs, total = estimate(graph) if graph.stage >= Stage.TILED else ({}, {})
     layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
-    arrays = len({each.array for layer in graph.every(ArrayLayer) for each in layer.places})
+    arrays = len({each.array for places in placement(graph).values() for each in places})
     return {
         "model": provenance.name,
         "target": graph.target.name,

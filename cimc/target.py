@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from cimc.settings import Settings, validated
 
 LEAST_BITS, MOST_BITS = 2, 16
+MOST_COUNT = 65536  # of rows, columns, levels and the like
 _UNITS = {"": 1, "s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "mo": 30 * 86400, "y": 365 * 86400}
 
 
@@ -16,8 +17,8 @@ def _levels(value: Any) -> Any:
         first, last = value.get("first"), value.get("last")
         if set(value) != {"first", "last"} or not isinstance(first, int) or not isinstance(last, int):
             raise ValueError("give a list of whole numbers, or { first = A, last = B }")
-        if not 1 <= first <= last <= 65536:
-            raise ValueError("first and last must rise from 1 to at most 65536")
+        if not 1 <= first <= last <= MOST_COUNT:
+            raise ValueError(f"first and last must rise from 1 to at most {MOST_COUNT}")
         return tuple(range(first, last + 1))
     if isinstance(value, list) and all(type(level) is int for level in value):
         return tuple(sorted(set(value)))
@@ -36,7 +37,7 @@ def _seconds(age: Any) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
-Count = Annotated[int, Field(strict=True, ge=1, le=65536)]
+Count = Annotated[int, Field(strict=True, ge=1, le=MOST_COUNT)]
 Levels = Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(_levels)]
 Bits = Annotated[int, Field(strict=True, ge=LEAST_BITS, le=MOST_BITS)]
 Share = Annotated[float, Field(strict=True, ge=0)]

@@ -14,6 +14,7 @@ from cimc.formats import reading
 from cimc.frontend.batches import Data
 from cimc.ir.model import CompiledModel
 from cimc.ops import ranks
+from cimc.ops.devices import available_device, forked_randomness
 from cimc.progress import Track, silently
 from cimc.settings import differences
 from cimc.training.feed import Feed
@@ -52,9 +53,9 @@ def train(
     if resume and build is None:
         raise CimcError("there is no checkpoint to resume from", "give the build folder of the run")
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)
-    place = ranks.available_device(device or model.graph.device)
+    place = available_device(device or model.graph.device)
     model.to(place).agree_across_ranks()
-    with torch.random.fork_rng(), torch.enable_grad():
+    with forked_randomness(place), torch.enable_grad():
         feed = Feed(data, model.signature, settings, place)
         scorer = None if val is None else Scorer(model, val)
         validate = (

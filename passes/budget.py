@@ -19,7 +19,7 @@ from cimc.ops.ranges import channel_ranges, tensor_range
 from cimc.passes.fit import planned_layers
 from cimc.passes.sensitivity import stand_ins, task_loss
 from cimc.pipeline.manager import Context, Pass
-from cimc.target import LEAST_BITS, code_range
+from cimc.target import LEAST_BITS, MOST_COUNT, code_range
 
 _PICOJOULES = {"pj": 1, "nj": 1e3, "uj": 1e6, "µj": 1e6, "μj": 1e6, "mj": 1e9, "j": 1e12}
 _BATCHES = 2
@@ -54,67 +54,84 @@ class Budget(Pass):
         return cls(float(found[1] or float(found[2]) * _PICOJOULES[found[3]]), bool(found[1]), packed)
 
     def run(self, graph: Graph, context: Context) -> None:
-        target, layers = graph.analog_target(), planned_layers(graph)
-        sources = {layer: first_input(node) for node, layer in graph.calls(Layer)}
-        harm, signed = _harm(graph, layers, sources, context)
-        name = "weight_bits" if self.in_arrays else None  # input widths change no arrays, so they keep their plan
-        members = {
-            choice: [
-                each for each in layers if choice[1] in (each, sources[each]) and not getattr(each.pins, choice[0])
-            ]
-            for choice in harm
-            if name in (None, choice[0])
-        }
-
-        def cost(some: list[Layer]) -> float:
-            if self.in_arrays:
-                return arrays_needed(((each, each.weight_bits or 0) for each in some), target, self.packed)
-            total = 0.0
-            for layer in some:
-                tiles = [
-                    (each.rows * (layer.pins.copies or most_copies(each, target)), each.columns)
-                    for each in layer.blocks(target)
-                ]
-                # A shared input takes the width of its widest reader.
-                bits = max(each.input_bits or 0 for each in layers if sources[each] is sources[layer])
-                total += counts(
-                    layer, target, bits, signed[sources[layer]], tiles * target.cells(layer.weight_bits or 0)
-                )["energy_pj"]
-            return total
-
-        def give(choice: Choice, bits: int) -> None:
-            widths[choice] = bits
-            for layer in members[choice]:
-                setattr(layer, choice[0], bits)
-
-        def options(choice: Choice) -> list[tuple[float, int, Choice]]:
-            """Each narrower width that saves something, with its harm for each unit saved."""
-            now, before, found = widths[choice], cost(members[choice]), []
-            for bits in range(LEAST_BITS, now):
-                give(choice, bits)
-                if (saved := before - cost(members[choice])) > 0:
-                    found.append(((harm[choice][bits] - harm[choice][now]) / saved, bits, choice))
-            give(choice, now)
-            return found
-
-        widths: dict[Choice, int] = {}
-        for choice in members:
-            give(choice, getattr(target.precision, choice[0]).max)
-        if not cost(layers):
-            raise CimcError(f"{target.name} has no energy figures", "add a [cost] table to the target")
-        open_to = {choice: options(choice) for choice in members}
-        while (total := cost(layers)) > self.limit:
-            best = min((each for found in open_to.values() for each in found), key=lambda each: each[0], default=None)
-            if best is None:
+        search = _Search(self, graph, context)
+        if not search.cost(search.layers):
+            raise CimcError(f"{graph.target.name} has no energy figures", "add a [cost] table to the target")
+        while (total := search.cost(search.layers)) > self.limit:
+            if not search.narrow():
                 least = f"{total:.0f} arrays" if self.in_arrays else f"{total / 1e6:.4g} uJ"
                 raise CimcError(
                     f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital"
                 )
-            give(best[2], best[1])
-            open_to |= {choice: options(choice) for choice in members if set(members[choice]) & set(members[best[2]])}
-        for choice, bits in widths.items():  # pinned, so that training keeps within the budget
-            for layer in members[choice]:
+        search.pin()
+
+
+class _Search:
+    """Starts from the widest widths, and takes one cut at a time."""
+
+    def __init__(self, budget: Budget, graph: Graph, context: Context) -> None:
+        self.budget, self.target, self.layers = budget, graph.analog_target(), planned_layers(graph)
+        self.sources = {layer: first_input(node) for node, layer in graph.calls(Layer)}
+        self.harm, self.signed = _harm(graph, self.layers, self.sources, context)
+        self.members: dict[Choice, list[Layer]] = {}
+        self.widths: dict[Choice, int] = {}
+        for name, owner in self.harm:
+            if name == "weight_bits" or not budget.in_arrays:  # input widths change no arrays, so they keep their plan
+                owned = (each for each in self.layers if owner in (each, self.sources[each]))
+                self.members[name, owner] = [each for each in owned if not getattr(each.pins, name)]
+                self._give((name, owner), getattr(self.target.precision, name).max)
+        self.cuts = {choice: self._cuts(choice) for choice in self.members}
+
+    def cost(self, layers: list[Layer]) -> float:
+        if self.budget.in_arrays:
+            return arrays_needed(((each, each.weight_bits or 0) for each in layers), self.target, self.budget.packed)
+        return sum(map(self._energy, layers))
+
+    def narrow(self) -> bool:
+        """Take the cut that does the least harm for what it saves, if there is any."""
+        best = min((each for cuts in self.cuts.values() for each in cuts), key=lambda each: each[0], default=None)
+        if best is None:
+            return False
+        _, bits, taken = best
+        self._give(taken, bits)
+        changed = set(self.members[taken])
+        self.cuts |= {choice: self._cuts(choice) for choice, layers in self.members.items() if changed & set(layers)}
+        return True
+
+    def pin(self) -> None:
+        """So that training keeps within the budget: it neither widens a layer nor shortens its tiles."""
+        for choice, bits in self.widths.items():
+            for layer in self.members[choice]:
                 layer.pins = layer.pins.model_copy(update={choice[0]: bits})
+        for layer in self.layers:
+            layer.pins = layer.pins.model_copy(update={"tile_rows": layer.pins.tile_rows or MOST_COUNT})
+
+    def _energy(self, layer: Layer) -> float:
+        target, source = self.target, self.sources[layer]
+        tiles = [
+            (each.rows * (layer.pins.copies or most_copies(each, target)), each.columns)
+            for each in layer.blocks(target)
+        ]
+        # A shared input takes the width of its widest reader.
+        bits = max(each.input_bits or 0 for each in self.layers if self.sources[each] is source)
+        return counts(layer, target, bits, self.signed[source], tiles * target.cells(layer.weight_bits or 0))[
+            "energy_pj"
+        ]
+
+    def _give(self, choice: Choice, bits: int) -> None:
+        self.widths[choice] = bits
+        for layer in self.members[choice]:
+            setattr(layer, choice[0], bits)
+
+    def _cuts(self, choice: Choice) -> list[tuple[float, int, Choice]]:
+        """Each narrower width that saves something, with its harm for each unit saved."""
+        now, before, found = self.widths[choice], self.cost(self.members[choice]), []
+        for bits in range(LEAST_BITS, now):
+            self._give(choice, bits)
+            if (saved := before - self.cost(self.members[choice])) > 0:
+                found.append(((self.harm[choice][bits] - self.harm[choice][now]) / saved, bits, choice))
+        self._give(choice, now)
+        return found
 
 
 @torch.enable_grad()

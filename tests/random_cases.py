@@ -5,6 +5,8 @@ import torch
 from support import ENCODINGS, chip, settled
 from torch import nn
 
+from cimc import CimcError
+
 
 class Draw:
     def __init__(self, seed):
@@ -36,6 +38,14 @@ class Mean(nn.Module):
 
 
 def random_target(draw):
+    while True:
+        try:
+            return _any_target(draw)
+        except CimcError as error:
+            assert "overflow" in error.message
+
+
+def _any_target(draw):
     encoding = {key: each[draw.chance(0.3)] for key, each in ENCODINGS.items()}
     unsigned = encoding == {"inputs": "twos-complement", "cells": "offset", "conversion": "each-pulse"}
     widths = [sorted(draw(2, most) for _ in range(3)) for most in (9, 10)]

@@ -7,9 +7,11 @@ from support import engine_outputs
 
 import cimc
 
+ONCE_FAILED = [220]
+
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("cases")))
+    metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("cases")), *ONCE_FAILED}))
 
 
 def test_the_graph_a_loaded_build_the_runtime_and_onnx_runtime_are_equal(tmp_path, seed):

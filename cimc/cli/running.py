@@ -68,7 +68,7 @@ def run_command(
 
     import cimc
     from cimc.engines import outputs_for
-    from cimc.ops.ranks import available_device
+    from cimc.ops.devices import available_device
 
     with working() as track:
         model = cimc.load(build).to(available_device(device))

@@ -7,7 +7,7 @@ import networkx as nx
 from torch import fx
 
 from cimc.ir.graph import Graph
-from cimc.ir.mapping import dependencies
+from cimc.ir.mapping import dependencies, placement
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.target import AnalogTarget
@@ -33,11 +33,12 @@ def counts(
 def estimate(graph: Graph) -> tuple[dict[fx.Node, dict[str, float]], dict[str, Any]]:
     """Each array layer's costs, and the total."""
     target, found, busy = graph.analog_target(), {}, Counter[int]()
+    places = placement(graph)
     for node, layer in graph.calls(ArrayLayer):
         tiles = [(tile.block.rows * tile.copies, tile.block.columns) for tile in layer.tiles()]
         own = found[node] = counts(layer, target, layer.source.bits, layer.source.signed, tiles)
         # Tiles that share an array take turns.
-        turns = Counter(each.array for each in layer.places)
+        turns = Counter(each.array for each in places[layer])
         busy.update({array: count * own["latency_ns"] for array, count in turns.items()})
         own |= {
             "latency_ns": own["latency_ns"] * max(turns.values(), default=1),
@@ -45,7 +46,7 @@ def estimate(graph: Graph) -> tuple[dict[fx.Node, dict[str, float]], dict[str, A
         }
     needs, finish, crossings = dependencies(graph), dict[fx.Node, float](), 0
     chips = {
-        node: {each.array // target.array.per_chip for each in layer.places} for node, layer in graph.calls(ArrayLayer)
+        node: {each.array // target.array.per_chip for each in places[layer]} for node, layer in graph.calls(ArrayLayer)
     }
     for node in nx.topological_sort(needs):
         finish[node] = found[node]["latency_ns"] + max((finish[each] for each in needs.predecessors(node)), default=0)

@@ -76,21 +76,29 @@ def arrays_needed(layers: Iterable[tuple[Layer, int]], target: AnalogTarget, pac
     return floor.used
 
 
-def place(graph: Graph) -> None:
-    """Give each tile its place, in the order of the schedule, so that a chip holds neighbouring layers."""
+def placement(graph: Graph) -> dict[ArrayLayer, tuple[Place, ...]]:
+    """Each layer's tiles' places, taken in the order of the schedule, so that a chip holds neighbouring layers."""
     layers = [each for stage in schedule(graph) for node in stage if (each := graph.op_of(node, ArrayLayer))]
     if not layers:
-        return
-    target = graph.analog_target()
-    floor, limit = Floor(target, graph.packed), target.array.most_arrays
-    for layer in layers:
-        before = floor.used
-        places = tuple(
+        return {}
+    floor = Floor(graph.analog_target(), graph.packed)
+    return {
+        layer: tuple(
             floor.take(tile.block, layer.pins.copies, (tile.dac_level, tile.adc_level)) for tile in layer.tiles()
         )
-        if limit and floor.used > limit:
+        for layer in layers
+    }
+
+
+def place(graph: Graph) -> None:
+    """Give each tile its place, within the target's limit."""
+    found, used = placement(graph), 0
+    for layer, places in found.items():
+        before, used = used, max(used, *(each.array + 1 for each in places))
+        if (limit := layer.target.array.most_arrays) and used > limit:
             raise CimcError(
-                f"{layer.name} needs {floor.used - before} arrays, and {target.name} has {limit - before} left",
+                f"{layer.name} needs {used - before} arrays, and {layer.target.name} has {limit - before} left",
                 f"raise array.max_chips in the target, or keep the layer off the arrays with --digital {layer.name}",
             )
+    for layer, places in found.items():
         layer.places = places

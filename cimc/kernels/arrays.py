@@ -65,6 +65,7 @@ class IntegerRescale:
     shift: np.ndarray  # int32 [column]; a negative one shifts left
     low: int
     high: int
+    packed: dict[Any, Any] = field(default_factory=dict, init=False)  # a kernel's own copy of the tables
 
     @property
     def code_type(self) -> type[np.integer]:

@@ -12,9 +12,19 @@ def _mix(hashes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rint(x: tl.tensor) -> tl.tensor:
+def rint(x: tl.tensor) -> tl.tensor:
     """Adding 1.5 · 2^23 pushes the fraction out, half to even. It holds up to 2^22."""
     return (x + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def _digits(code: tl.tensor, shift: tl.tensor, BITS: tl.constexpr, SIGNED: tl.constexpr) -> tl.tensor:
+    if SIGNED:
+        digit = tl.abs(code.to(tl.int32)) >> shift & (1 << BITS) - 1
+        digit = tl.where(code < 0, -digit, digit)
+    else:
+        digit = code.to(tl.int32) >> shift & (1 << BITS) - 1
+    return digit.to(tl.int8)
 
 
 @triton.jit
@@ -31,6 +41,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     streams,  # [3, part, column]: the tile's number, the column within it, and its width
     rescale,  # [2, column]: offset and shift
     seed,
+    poison,  # 0, or NaN where an input was: an integer code cannot carry that
     out,
     positions,
     rows,
@@ -48,6 +59,8 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     CELL_BITS: tl.constexpr,
     PULSES: tl.constexpr,
     DAC_BITS: tl.constexpr,
+    SIGNED: tl.constexpr,
+    RUN: tl.constexpr,  # rows that lie together and aligned, in every tile, and so load as one vector
     WIDE: tl.constexpr,  # cells take two bytes, and so two products
     NOISY: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -60,17 +73,15 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     position = (tl.program_id(0) // (columns // width * strips)).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     group, within = across // strips, across % strips * WIDTH + tl.arange(0, WIDTH)
     column, is_position, is_column = group * width + within, position < positions, within < width
-    base, inside = tl.load(bases + position, is_position, 0), is_position[:, None] & is_column[None, :]
+    base = tl.multiple_of(tl.load(bases + position, is_position, 0), RUN)
+    inside = is_position[:, None] & is_column[None, :]
     whole_seed = tl.load(seed)
     places = _mix(tl.load(ids + position, is_position, 0).to(tl.uint32) + whole_seed.to(tl.uint32))
-    total, integers, entries = (
-        tl.zeros((HEIGHT, WIDTH), tl.float32),
-        tl.zeros((HEIGHT, WIDTH), tl.int64),
-        row_tiles * CELLS * columns,
-    )
+    total, integers = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.int64)
+    entries = row_tiles * CELLS * columns
     for part in range(row_tiles * CELLS):
         cell, entry = part % CELLS, part * columns + column
-        first, end = tl.load(edges + part // CELLS), tl.load(edges + part // CELLS + 1)
+        first, end = tl.load(edges + part // CELLS) // RUN, tl.load(edges + part // CELLS + 1) // RUN * RUN
         scale, gain = tl.load(scales + entry, is_column, 0)[None, :], tl.load(gains + entry, is_column, 0)[None, :]
         if NOISY:
             tile = tl.load(streams + entry, is_column, 0).to(tl.uint32)
@@ -81,12 +92,13 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
         for_dac, for_adc = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
         for pulse in range(PULSES):
             sums = tl.zeros((HEIGHT, WIDTH), tl.int32)
-            for start in range(first, end, DEPTH):
-                row = start + tl.arange(0, DEPTH)
-                offset = tl.load(offsets + group * rows + row, row < end, 0)
-                code = tl.load(codes + base[:, None] + offset[None, :], (row < end)[None, :], 0).to(tl.int32)
-                digit = tl.abs(code) >> pulse * DAC_BITS & (1 << DAC_BITS) - 1
-                digit = tl.where(code < 0, -digit, digit).to(tl.int8)
+            for start in range(first, end // RUN, DEPTH // RUN):
+                row = start * RUN + tl.arange(0, DEPTH)
+                offset = tl.multiple_of(tl.load(offsets + group * rows + row // RUN * RUN, row < end, 0), RUN)
+                code = tl.load(
+                    codes + base[:, None] + (offset + tl.arange(0, DEPTH) % RUN)[None, :], (row < end)[None, :], 0
+                )
+                digit = _digits(code, pulse * DAC_BITS, DAC_BITS, SIGNED)
                 at = (cell * columns + column).to(tl.int64)[None, :] * rows + row[:, None]
                 held = tl.load(cells + at, (row < end)[:, None] & is_column[None, :], 0)
                 if WIDE:
@@ -101,10 +113,10 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
                 halves = (hashes & 0x00FF00FF) + (hashes >> 8 & 0x00FF00FF)
                 analog += (((halves & 0xFFFF) + (halves >> 16)).to(tl.int32) - 510).to(tl.float32) * read_step
             analog *= gain
-            converted = _rint(tl.minimum(tl.maximum(analog, adc_low), adc_high))
+            converted = rint(tl.minimum(tl.maximum(analog, adc_low), adc_high))
             acc += converted.to(tl.int32) << pulse * DAC_BITS
             if MODE == 2:
-                place, unclamped = tl.cast(1 << pulse * DAC_BITS, tl.float32), converted == _rint(analog)
+                place, unclamped = tl.cast(1 << pulse * DAC_BITS, tl.float32), converted == rint(analog)
                 for_dac += (tl.where(unclamped, quiet * gain, 0.0) - converted) * place
                 for_adc += (tl.where(unclamped, analog, 0.0) - converted) * place
         factor = tl.load(factors + entry, is_column, 0)[None, :]
@@ -121,4 +133,4 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
         integers >>= tl.load(rescale + columns + column, is_column, 0)[None, :]
         total = tl.minimum(tl.maximum(integers, out_low), out_high).to(tl.float32)
     if MODE != 2:
-        tl.store(out + position[:, None] * columns + column[None, :], total, inside)
+        tl.store(out + position[:, None] * columns + column[None, :], total + tl.load(poison), inside)

@@ -3,7 +3,7 @@
 import math
 from ctypes import c_float, c_int64, c_uint32, c_void_p
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from cimc.target import AnalogTarget
 _GOLDEN = np.uint32(0x9E3779B9)
 _BYTE_SUM_SIGMA = math.sqrt(4 * (256**2 - 1) / 12)
 # Rounding adds a variance of 1/12, which can be taken off the draw as long as sigma spans this many steps.
-_LEAST_STEPS = 0.6
+LEAST_STEPS = 0.6
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,10 @@ def fixed_point(sigma: float, copies: int, target: AnalogTarget) -> tuple[int, i
     """
     reach = target.cell.largest * (1 + 0.4 * target.device.changes_cells) + 2.5 * sigma
     steps = 2 ** math.floor(math.log2(127 / reach))
-    if steps >= 1 and steps * sigma / math.sqrt(copies) >= _LEAST_STEPS and not target.device.ir_drop:
+    if steps >= 1 and steps * sigma / math.sqrt(copies) >= LEAST_STEPS and not target.device.ir_drop:
         return steps, 127
     greatest = min(2**15 - 1, (2**31 - 1) // (target.largest_partial_sum() // target.cell.largest))
     return max(1, 2 ** math.floor(math.log2(greatest / reach))), greatest
-
-
-def spread_before_rounding(spread: Any) -> Any:
-    """The sigma to draw with, in steps, so that it is `spread` after rounding. For a number or a tensor."""
-    return (spread**2 - (spread >= _LEAST_STEPS) / 12) ** 0.5
 
 
 def with_errors(
@@ -79,11 +74,10 @@ def with_errors(
     An error is the centred sum of eight bytes of hashes, so it is near normal and ends at 4.9 sigma.
     """
     steps, greatest = scale
-    spread = spread_before_rounding(steps * sigma / math.sqrt(copies))
-    (key, other_key), unit = (
-        rng.integers(2**32, size=2, dtype=np.uint32),
-        np.float32(spread / _BYTE_SUM_SIGMA / math.sqrt(2)),
-    )
+    spread = steps * sigma / math.sqrt(copies)
+    spread = (spread**2 - (spread >= LEAST_STEPS) / 12) ** 0.5  # so that it is right after rounding
+    key, other_key = rng.integers(2**32, size=2, dtype=np.uint32)
+    unit = np.float32(spread / _BYTE_SUM_SIGMA / math.sqrt(2))
     if cells.dtype == np.int16 and library.current_path() != "portable":
         cells, out = np.ascontiguousarray(cells), np.empty(cells.shape, np.int16)
         kinds = c_void_p, c_void_p, c_int64, c_uint32, c_uint32, c_float, c_float, c_float

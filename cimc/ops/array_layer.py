@@ -16,7 +16,7 @@ from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches, code_type, patches_of
 from cimc.kernels.programming import programmed
 from cimc.kernels.tiling import Tile, diagonal, split_cells, spread, weights_of
-from cimc.ops import accelerator
+from cimc.ops import gpu_product
 from cimc.ops.gains import Gains
 from cimc.ops.layer import Layer
 from cimc.ops.memo import Memo
@@ -77,9 +77,9 @@ class ArrayLayer(Layer):
         return self.gains.tiles(self.blocks(self.target), self.weight_quantizer.bits) if self.gains else []
 
     def set_bits(self, input_bits: int | None = None, weight_bits: int | None = None) -> None:
-        if self.gains and self.bit_aligned and weight_bits:
+        if self.gains and self.bit_aligned and weight_bits and weight_bits != self.weight_quantizer.bits:
             self.gains.follow_weight_bits(self.weight_quantizer.bits, weight_bits)
-        if self.gains and self.bit_aligned and input_bits:
+        if self.gains and self.bit_aligned and input_bits and input_bits != self.source.bits:
             # Pulses shrink only once the whole input is narrower than one of them.
             widest = MOST_BITS if self.target.encoding.conversion == "once" else self.target.dac.bits
             old, new = (min(bits - self.source.signed, widest) for bits in (self.source.bits, input_bits))
@@ -156,11 +156,11 @@ class ArrayLayer(Layer):
 
         return compute, errors, lambda: GainResiduals(arrays, patches, noise, units, rng)
 
-    def _on_gpu(self, x: Tensor) -> accelerator.Product | None:
-        if not (self.gains and accelerator.takes(self.target, self.source.bits, x.device)):
+    def _on_gpu(self, x: Tensor) -> gpu_product.Product | None:
+        if not (self.gains and gpu_product.takes(self.target, self.source.bits, x.device)):
             return None
         self._check(x)
-        return accelerator.Product(
+        return gpu_product.Product(
             x.float(), self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows
         )
 

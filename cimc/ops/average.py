@@ -73,10 +73,10 @@ class Average(Op):
             starts, ends = edges // size, (edges + length + size - 1) // size
             return starts, ends, ends - starts
         stride, padding = self.stride[index], self.padding[index]
-        limit = length + padding - size + 1
-        if self.ceil_mode:
-            limit = torch.sym_min(limit + stride - 1, length)
-        starts = torch.arange(-padding, limit, stride, device=device)
+        # With `ceil_mode`, a window may overhang the padding, as long as it starts inside the input.
+        last = length + (min(padding - size + stride, 0) - 1 if self.ceil_mode else padding - size)
+        # torch.export cannot always solve for the length of an arange that has a step.
+        starts = torch.arange((last + padding) // stride + 1, device=device) * stride - padding
         ends = (starts + size).clamp(max=length + padding)
         inside = starts.clamp(min=0), ends.clamp(max=length)
         return *inside, ends - starts if self.count_padding else inside[1] - inside[0]

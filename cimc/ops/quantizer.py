@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.ranges import channel_ranges, tensor_range
-from cimc.ops.rounding import RoundToSteps
+from cimc.ops.rounding import RoundToSteps, StepOfLogarithm
 from cimc.target import Bits, code_range
 
-_LOG_LIMIT = 40.0  # products of two steps stay inside float32
 _TRACKED = 2**16  # elements of a batch that the moving average looks at
 
 
@@ -49,8 +48,7 @@ class Quantizer(Op):
         return code_range(self.bits, self.signed)
 
     def step(self) -> Tensor:
-        # Through float64, so that every maths library rounds to the same float32.
-        return self.log_step.double().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp().float()
+        return StepOfLogarithm.apply(self.log_step)
 
     def step_for(self, x: Tensor) -> Tensor:
         """The step, shaped to divide `x`; without a gradient while the moving average drives it."""
@@ -95,11 +93,10 @@ class Quantizer(Op):
         if self.log_step.ndim:
             best = channel_ranges(values[0], self.codes[1], self.noise)
         else:
-            best = tensor_range(values, self.codes[1], self.signed).to(self.log_step.device)
-        if not best.any():
-            return self.step().detach() * self.codes[1]
+            best = tensor_range(values, self.codes[1], self.signed)
         # An all-zero channel still gets the cells' errors, which the finest step keeps small.
-        return best.where(best > 0, best[best > 0].min())
+        best = best.where(best > 0, best.where(best > 0, torch.inf).min())
+        return best.where(best < torch.inf, self.step().detach() * self.codes[1])
 
     def _set_range(self, bound: Tensor) -> None:
         self.log_step.data.copy_((bound / self.codes[1]).log())

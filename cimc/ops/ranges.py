@@ -1,6 +1,7 @@
 """The quantizer step with the least squared error."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,15 +14,12 @@ _CHANNEL_SHARES = torch.logspace(0, -3, 19, base=2) * 1.0001
 
 def tensor_range(values: Sequence[Tensor], largest_code: int, signed: bool) -> Tensor:
     """The best range for all of `values` together; 0 where they hold nothing to quantize."""
-    peak = max(float(max(each.max(), -each.min()) if signed else each.max()) for each in values)
-    if not 0 < peak < torch.inf:
-        return torch.zeros(())
+    peak = torch.stack([each.max().maximum(-each.min()) if signed else each.max() for each in values]).max()
+    peak = peak.nan_to_num(0, 0, 0).clamp(min=0)
     # histc leaves out what is below 0, and an unsigned quantizer treats that the same at any range.
-    counts = sum(torch.histc(each.abs() if signed else each, _BINS, 0, peak).cpu() for each in values)
-    centres = (torch.arange(_BINS) + 0.5) / _BINS
-    steps = _TENSOR_SHARES[:, None] / largest_code
-    errors = (centres - (centres / steps).round().clamp(max=largest_code) * steps).square()
-    return _TENSOR_SHARES[(errors * counts).sum(1).argmin()] * peak
+    counts = sum(torch.histc((each / peak).abs_() if signed else each / peak, _BINS, 0, 1) for each in values)
+    shares = _on(peak.device, _TENSOR_SHARES)
+    return shares.gather(0, (_bin_errors(largest_code, peak.device) * counts).sum(1).argmin()[None])[0] * peak
 
 
 def channel_ranges(weight: Tensor, largest_code: int, noise: float) -> Tensor:
@@ -34,4 +32,17 @@ def channel_ranges(weight: Tensor, largest_code: int, noise: float) -> Tensor:
         steps = magnitudes * (largest_code / share)
         rounding = steps.sub_(steps.round().clamp_(max=largest_code)).square_().mean(1)
         errors.append((rounding / largest_code**2 + noise**2) * share**2)
-    return _CHANNEL_SHARES.to(peaks.device)[torch.stack(errors).argmin(0)] * peaks
+    return _on(peaks.device, _CHANNEL_SHARES)[torch.stack(errors).argmin(0)] * peaks
+
+
+@cache
+def _bin_errors(largest_code: int, device: torch.device) -> Tensor:
+    """[share, bin]: the squared error at each bin's centre."""
+    centres, steps = (torch.arange(_BINS) + 0.5) / _BINS, _TENSOR_SHARES[:, None] / largest_code
+    return (centres - (centres / steps).round().clamp(max=largest_code) * steps).square().to(device)
+
+
+@cache
+def _on(device: torch.device, table: Tensor) -> Tensor:
+    """A copy to a GPU waits for it, so it is made once."""
+    return table.to(device)

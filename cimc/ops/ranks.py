@@ -1,4 +1,4 @@
-"""Devices, and work that the processes of `torch.distributed` share. With one process, all of this does nothing."""
+"""Work that the processes of `torch.distributed` share. With one process, all of this does nothing."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from cimc.errors import CimcError
+from cimc.ops.devices import available_device
 
 _commands: list[object] = []  # not empty while a command runs on every rank, and not just perhaps on this one
 
@@ -24,13 +24,6 @@ def rank() -> int:
 def leads() -> bool:
     """Whether this process is the one that writes and prints."""
     return not (rank() or int(os.environ.get("RANK", 0) if "TORCHELASTIC_RUN_ID" in os.environ else 0))
-
-
-def available_device(name: str | torch.device) -> torch.device:
-    try:
-        return torch.zeros(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise CimcError(f"the device {name} is not available", "use --device cpu") from error
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 from cimc.errors import CimcError
 from cimc.kernels import product
 from cimc.kernels.arrays import IntegerRescale
+from cimc.ops import accelerator
 from cimc.ops.base import Op
 from cimc.ops.host import BatchNorm
 from cimc.ops.memo import Memo
@@ -91,9 +92,13 @@ class Rescale(Op):
         values = x.detach().float().movedim(axis, -1).contiguous()
         if len(integers.shift) not in (1, values.shape[-1:].numel()):
             raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
-        step = 0 if as_codes and x.is_cpu else self.step()
-        rows = product.rescaled_values(values.numpy(force=True), per_unit, integers, torch.get_num_threads(), step)
-        exact = torch.from_numpy(rows).to(x.device).movedim(-1, axis)
+        if accelerator.runs_on(x.device):
+            exact = accelerator.rescaled_values(values, per_unit, integers, self.step())
+        else:
+            step = 0 if as_codes and x.is_cpu else self.step()
+            rows = product.rescaled_values(values.numpy(force=True), per_unit, integers, torch.get_num_threads(), step)
+            exact = torch.from_numpy(rows).to(x.device)
+        exact = exact.movedim(-1, axis)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
 
     def chain(self) -> str:

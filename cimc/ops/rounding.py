@@ -7,6 +7,26 @@ import torch
 from torch import Tensor
 
 from cimc.kernels import elementwise
+from cimc.ops import accelerator
+
+_LOG_LIMIT = 40.0  # products of two steps stay inside float32
+
+
+class StepOfLogarithm(torch.autograd.Function):
+    """`exp`, through float64, so that every maths library rounds to the same float32."""
+
+    @staticmethod
+    def forward(ctx: Any, logarithm: Tensor) -> Tensor:
+        if accelerator.runs_on(logarithm.device):
+            step = accelerator.exponential(logarithm, _LOG_LIMIT)
+        else:
+            step = logarithm.double().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp().float()
+        ctx.save_for_backward(step)
+        return step
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * ctx.saved_tensors[0]
 
 
 class RoundToSteps(torch.autograd.Function):
@@ -19,10 +39,11 @@ class RoundToSteps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, step: Tensor, low: int, high: int, redirection: float, beta: float) -> Tensor:
         ctx.settings = low, high, redirection, beta
-        ctx.fused = _sweepable(x, step)
         ctx.save_for_backward(x, step)
-        if not ctx.fused:
+        if not _sweepable(x):
             return (x / step).round_().clamp_(low, high).mul_(step)
+        if not x.is_cpu:
+            return accelerator.quantize(x, step, low, high)
         out = torch.empty_like(x)
         elementwise.quantize(_memory(x), _memory(out), step.numpy(force=True), low, high, torch.get_num_threads())
         return out
@@ -31,15 +52,10 @@ class RoundToSteps(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, step = ctx.saved_tensors
         low, high, redirection, beta = ctx.settings
-        if ctx.fused and (beta == 1 or not redirection):
-            x_grad = torch.empty_like(x)
-            if grad.stride() != x.stride():
-                grad = torch.empty_like(x).copy_(grad)
-            arrays = _memory(x), _memory(grad), _memory(x_grad)
-            total = elementwise.quantize_backward(
-                *arrays, step.numpy(force=True), low, high, redirection, torch.get_num_threads()
-            )
-            return x_grad, torch.from_numpy(total), None, None, None, None
+        if _sweepable(x) and (beta == 1 or not redirection):
+            grad = grad if grad.stride() == x.stride() else torch.empty_like(x).copy_(grad)
+            backward = _backward_in_c if x.is_cpu else accelerator.quantize_backward
+            return *backward(x, grad, step, low, high, redirection), None, None, None, None
         steps = x / step
         held = steps.clamp(low, high)
         inside, codes = held == steps, held.round()
@@ -56,16 +72,26 @@ def correction(residual: Tensor, beta: float) -> Tensor:
 
 def encoded(x: Tensor, step: Tensor, low: int, high: int, kind: type[np.integer]) -> np.ndarray | None:
     """The codes of a contiguous tensor, or None where it holds a NaN."""
-    if np.dtype(kind).itemsize <= 2 and _sweepable(x, step):
+    if np.dtype(kind).itemsize <= 2 and x.is_cpu and _sweepable(x):
         codes = np.empty(x.shape, kind)
         nan = elementwise.encode(_memory(x), codes, step.numpy(force=True), low, high, torch.get_num_threads())
         return None if nan else codes
     return None if x.isnan().any() else (x / step).round_().clamp_(low, high).cpu().numpy().astype(kind)
 
 
-def _sweepable(x: Tensor, step: Tensor) -> bool:
+def _sweepable(x: Tensor) -> bool:
+    """Whether a fused kernel can take a tensor as it lies in memory."""
     dense = x.is_contiguous() or (x.ndim > 2 and x.movedim(1, -1).is_contiguous())
-    return type(x) is Tensor and x.is_cpu and dense and x.numel() > 0 and elementwise.available()
+    has_kernel = type(x) is Tensor and elementwise.available() if x.is_cpu else accelerator.runs_on(x.device)
+    return has_kernel and dense and x.numel() > 0
+
+
+def _backward_in_c(
+    x: Tensor, grad: Tensor, step: Tensor, low: int, high: int, redirection: float
+) -> tuple[Tensor, Tensor]:
+    x_grad, threads = torch.empty_like(x), torch.get_num_threads()
+    arrays = _memory(x), _memory(grad), _memory(x_grad), step.numpy(force=True)
+    return x_grad, torch.from_numpy(elementwise.quantize_backward(*arrays, low, high, redirection, threads))
 
 
 def _memory(x: Tensor) -> np.ndarray:

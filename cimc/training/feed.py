@@ -15,6 +15,7 @@ from cimc.frontend.large_files import LARGE
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.signature import Signature
 from cimc.ops import ranks
+from cimc.ops.devices import sent_to
 from cimc.training.metrics import has_classes
 from cimc.training.recipe import Augmentation, Recipe
 
@@ -56,12 +57,10 @@ class Feed:
     @torch.no_grad()
     def choose_augmentation(self, reference: Graph, sample: Sequence[Batch]) -> None:
         """Settle each "auto": a model that was not trained on such changes would only be disturbed by them."""
-        if len(sample[0]) > 1 or not _is_pictures(sample[0][0]):
+        wanted = self.recipe.augmentation
+        if len(sample[0]) > 1 or not _is_pictures(sample[0][0]) or "auto" not in (wanted.shift, wanted.flip):
             return
-        x, wanted = (
-            torch.cat([each for (each,) in sample if each.shape == sample[0][0].shape]),
-            self.recipe.augmentation,
-        )
+        x = torch.cat([each for (each,) in sample if each.shape == sample[0][0].shape])
 
         def scores(pictures: Tensor) -> Tensor:
             return torch.cat([reference(each)[0] for each in pictures.split(len(sample[0][0]))])
@@ -100,7 +99,7 @@ class Feed:
         if len(batch) == 1 and _is_pictures(batch[0]):
             pictures = augmented(batch[0], self.augmentation) if one_class_each else batch[0]
             batch = (pictures.contiguous(memory_format=torch.channels_last),)
-        return tuple(each.to(self.device) for each in batch), None if labels is None else labels.to(self.device)
+        return tuple(sent_to(self.device, each) for each in batch), None if labels is None else labels.cpu()
 
 
 def _is_pictures(x: Tensor) -> bool:
@@ -116,4 +115,6 @@ def augmented(pictures: Tensor, how: Augmentation) -> Tensor:
     moved = windows[
         torch.arange(count), :, torch.randint(2 * down + 1, (count,)), torch.randint(2 * across + 1, (count,))
     ]
-    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, moved.flip(3), moved) if how.flip is True else moved
+    if how.flip is not True:
+        return moved
+    return torch.where(sent_to(moved.device, torch.rand(count, 1, 1, 1) < 0.5), moved.flip(3), moved)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from cimc.errors import CimcError
 from cimc.ir.graph import Batch
 from cimc.ir.model import CompiledModel
+from cimc.ops.devices import sent_to
 from cimc.training.metrics import by_class, like, main_output
 from cimc.training.recipe import Recipe
 
@@ -42,14 +43,17 @@ class Objective:
 
     def _task(self, outputs: Sequence[Tensor], labels: Tensor | None) -> Tensor:
         if self.own:
-            return self.own(self.model.signature.result.fill(iter(outputs)), labels)
+            return self.own(
+                self.model.signature.result.fill(iter(outputs)),
+                None if labels is None else sent_to(outputs[0].device, labels),
+            )
         if labels is None:
             raise CimcError("the data has no labels to train the float model on", "add labels, or skip the float stage")
         output, kind = main_output(outputs), self.recipe.loss
         if kind == "cross-entropy" and labels.is_floating_point():
             return functional.cross_entropy(output, like(output, labels))
         if kind == "cross-entropy" or (kind == "auto" and not labels.is_floating_point()):
-            return functional.cross_entropy(by_class(output, labels), labels.long())
+            return functional.cross_entropy(by_class(output, labels), sent_to(output.device, labels).long())
         return (functional.l1_loss if kind == "l1" else functional.mse_loss)(output, like(output, labels))
 
     def _distilled(self, outputs: Sequence[Tensor], labels: Tensor | None, teacher: Sequence[Tensor]) -> Tensor:

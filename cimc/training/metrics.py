@@ -1,4 +1,4 @@
-"""How a model's outputs are scored."""
+"""How a model's outputs are scored. Labels stay on the host until they are used, so checking them waits for no GPU."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cimc.errors import CimcError
+from cimc.ops.devices import sent_to
 from cimc.preprocessing import Preprocessing
 
 
@@ -17,6 +18,16 @@ class Metric:
     name: str
     terms: Callable[[Tensor, Tensor], Tensor]  # from an output and what it should be; the score is about their mean
     finish: Callable[[float], float] = float
+    of_classes: bool = False  # then a negative label marks a place that does not count
+
+    @torch.no_grad()
+    def summed(self, output: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
+        """The sum of one batch's terms, and how many count."""
+        terms = self.terms(output, wanted)
+        return terms.double().sum(), int((wanted >= 0).sum()) if self.of_classes else terms.numel()
+
+    def score(self, total: float, count: int) -> float:
+        return self.finish(total / max(count, 1))
 
 
 def main_output(outputs: Sequence[Tensor]) -> Tensor:
@@ -48,7 +59,7 @@ def like(output: Tensor, wanted: Tensor) -> Tensor:
             f"the output is {list(output.shape)} and the float labels {list(wanted.shape)}",
             "save class labels as integers, and regression targets in the output's shape",
         )
-    return wanted.reshape(output.shape).to(output.dtype)
+    return sent_to(output.device, wanted).reshape(output.shape).to(output.dtype)
 
 
 def has_classes(output: Tensor) -> bool:
@@ -62,25 +73,14 @@ def choose_metric(output: Tensor, labels: Tensor | None, preprocessing: Preproce
     if labels is None or labels.is_floating_point():
         return Metric("mse", lambda ours, wanted: (ours - like(ours, wanted)).square())
     if preprocessing.tokenizer and preprocessing.tokenizer.next_token:
-        return Metric("perplexity", _surprise, lambda mean: math.exp(min(mean, 700)))
-    return Metric("accuracy", lambda ours, wanted: (by_class(ours, wanted).argmax(1) == wanted)[wanted >= 0])
+        return Metric("perplexity", _surprise, lambda mean: math.exp(min(mean, 700)), of_classes=True)
+    return Metric("accuracy", _hits, of_classes=True)
+
+
+def _hits(scores: Tensor, labels: Tensor) -> Tensor:
+    return by_class(scores, labels).argmax(1) == sent_to(scores.device, labels)
 
 
 def _surprise(scores: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(scores.flatten(0, -2), labels.flatten(), reduction="none")[labels.flatten() >= 0]
-
-
-class Tally:
-    """A metric's running score."""
-
-    def __init__(self, metric: Metric) -> None:
-        self.metric, self.total, self.count = metric, 0.0, 0
-
-    @torch.no_grad()
-    def add(self, output: Tensor, wanted: Tensor) -> None:
-        terms = self.metric.terms(output, wanted.to(output.device))
-        self.total += terms.double().sum().item()
-        self.count += terms.numel()
-
-    def score(self) -> float:
-        return self.metric.finish(self.total / max(self.count, 1))
+    labels = sent_to(scores.device, labels).flatten()
+    return functional.cross_entropy(scores.flatten(0, -2), labels, reduction="none")

@@ -1,11 +1,11 @@
-"""What the log says of each layer, and which layer to blame for a NaN."""
+"""What the log says of each layer."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.sweep import Sweep
@@ -68,34 +68,3 @@ def layer_records(
                 }
             )
     return records
-
-
-@torch.no_grad()
-def first_not_finite(graph: Graph, batch: Batch) -> str | None:
-    """The first layer whose output is NaN or infinite on a batch."""
-    found = []
-
-    def look(node: fx.Node, results: list[Any]) -> None:
-        value = results[0]
-        # A host operator may well yield infinities, as in an attention mask.
-        if isinstance(value, Tensor) and (
-            not value.isfinite().all() if node.op == "call_module" else value.isnan().any()
-        ):
-            found.append(node.meta.get("origin") or node.name)
-
-    graph.sweep([batch], observe=look)
-    return found[0] if found else None
-
-
-def first_bad_gradient(graph: Graph) -> str | None:
-    """The last layer, which the backward pass reaches first, with a gradient that is NaN or infinite."""
-    gradients = [each.grad for each in graph.parameters() if each.grad is not None]
-    if torch.nn.utils.get_total_norm(gradients).isfinite():
-        return None
-    owners = [*reversed([graph.op(node) for node in graph.fx.nodes if node.op == "call_module"]), *graph.ops.values()]
-    bad = (
-        op
-        for op in owners
-        if any(each.grad is not None and not each.grad.norm().isfinite() for each in op.parameters())
-    )
-    return next((str(op.name) for op in bad), "a host operator")

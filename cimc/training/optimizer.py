@@ -29,11 +29,12 @@ class Optimizer:
         ]
         self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
 
-    def step(self, done: int, total: int) -> None:
-        """Update from the gradients, at the rate of step `done` of `total`, and clear them."""
+    def step(self, done: int, total: int, skip: Tensor) -> None:
+        """Update from the gradients, at the rate of step `done` of `total` and unless `skip` is 1, and clear them."""
         share = min(1, (done + 1) / (_WARM_UP * total)) * (1 + math.cos(math.pi * done / total)) / 2
         for group, rate in zip(self.adam.param_groups, self.rates.tolist(), strict=True):
             group["lr"] = rate * share
+        self.adam.found_inf = skip  # type: ignore[attr-defined]  # as a GradScaler would
         self.adam.step()
         self.adam.zero_grad()
 

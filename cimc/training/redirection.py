@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cimc.ir.model import CompiledModel
 from cimc.ops import ranks
+from cimc.ops.devices import forked_randomness
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rounding import correction
@@ -107,7 +108,7 @@ class Redirection(nn.Module):
         try:
             for quantizer in self.quantizers:
                 quantizer.rounds = rounds
-            with torch.random.fork_rng():
+            with forked_randomness(graph.device):
                 torch.manual_seed(seed)
                 value = loss()
             weights = [each.weight for each in graph.every(Layer) if each.weight.requires_grad]

@@ -1,23 +1,24 @@
 """One training run through the stages, a step at a time."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cimc.errors import CimcError
 from cimc.frontend.batches import Labelled
-from cimc.ir.graph import Graph, Stage
+from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops import ranks
+from cimc.ops.devices import narrow_gradients
 from cimc.ops.host import BatchNorm
 from cimc.training import monitor, stages
 from cimc.training.closed_loop import KLLoop
 from cimc.training.feed import Feed, reseed
+from cimc.training.ledger import Ledger, Progress
 from cimc.training.losses import Objective, widened
-from cimc.training.metrics import Tally, choose_metric, main_output
+from cimc.training.metrics import choose_metric, main_output
 from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
@@ -25,30 +26,6 @@ from cimc.training.schedule import ProgressiveSchedule
 from cimc.training.spare_arrays import shorten_tiles
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
-
-
-def narrow_gradients(device: torch.device, precision: str) -> torch.autocast:
-    """bfloat16 for the products of the backward pass and of the host. The arrays' forward pass stays exact."""
-    native = (
-        torch.cuda.is_bf16_supported(False)
-        if device.type == "cuda"
-        else device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    )
-    return torch.autocast(device.type, torch.bfloat16, precision == "bfloat16" or (precision == "auto" and native))
-
-
-@dataclass
-class Progress:
-    """With the tensors, all that a checkpoint needs."""
-
-    step: int = 0
-    entered: str = ""  # the last stage whose setup has run
-    losses: list[float] = field(default_factory=list)  # of this epoch so far
-    metric: str = ""
-    score: tuple[float, int] = (0.0, 0)
-    direction_errors: list[dict[str, float]] = field(default_factory=list)
-    counters: dict[str, int] = field(default_factory=dict)
-    log: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Run:
@@ -72,7 +49,7 @@ class Run:
         self.optimizer: Optimizer | None = None
         self.schedule: ProgressiveSchedule | None = None
         self.loop: KLLoop | None = None
-        self.tally: Tally | None = None
+        self.ledger = Ledger(feed.device)
 
     @property
     def stage(self) -> str:
@@ -89,6 +66,7 @@ class Run:
         before, stage, model, data = self.progress.entered, self.stage, self.model, self.feed.data
         if stage == before:
             return
+        self.catch_up()
         reseed(self.recipe.seed, _SETUP, self.progress.step)
         if before == "float":
             model.reference.eval().requires_grad_(False)
@@ -135,12 +113,10 @@ class Run:
             self.schedule = ProgressiveSchedule(model, ramp, recipe.qat.start_bits, self.progress.step - self.float_end)
 
     def step(self, labelled: Labelled) -> None:
+        """On a GPU, only RGR's probes and the ledger's occasional reading wait for it."""
         progress, graph, (batch, labels) = self.progress, self.graph.train(), labelled
-        in_float = progress.entered == "float"
-        on_chip = progress.entered == "bat" and graph.stage == Stage.FOLDED
-        if progress.entered == "bat" and self.total - progress.step <= self.recipe.bat.frozen_norms * (
-            self.total - self.qat_end
-        ):
+        in_float, in_bat = progress.entered == "float", progress.entered == "bat"
+        if in_bat and self.total - progress.step <= self.recipe.bat.frozen_norms * (self.total - self.qat_end):
             for norm in graph.every(BatchNorm):
                 norm.eval()
         with narrow_gradients(self.feed.device, self.recipe.precision):
@@ -151,53 +127,44 @@ class Run:
                 outputs = graph(*batch)
             return (outputs := widened(outputs)), self.objective(outputs, labels, teacher)
 
+        on_chip, rgr = in_bat and graph.stage == Stage.FOLDED, self.recipe.rgr
         self.rgr.engage(not on_chip)
-        if not (in_float or on_chip) and self.recipe.rgr.strength and progress.step % self.recipe.rgr.probe_every == 0:
+        if not (in_float or on_chip) and rgr.strength and progress.step % rgr.probe_every == 0:
             progress.direction_errors.append(asdict(self.rgr.probe(lambda: forward()[1])))
         outputs, loss = forward()
-        if not loss.isfinite():
-            where = monitor.first_not_finite(graph, batch)
-            raise self._diverged(f"the output of {where} is not finite" if where else "every layer's output is finite")
         loss.backward()
-        loss, statistics = (
-            loss.detach(),
-            [each for norm in graph.every(BatchNorm) if norm.training for each in norm.buffers()],
-        )
+        self._update(batch, loss.detach(), self._scored(main_output(outputs), labels, teacher))
+        progress.step += 1
+
+    def catch_up(self) -> None:
+        self.ledger.read(self.graph, self.progress)
+
+    def _update(self, batch: Batch, loss: Tensor, scored: tuple[Tensor, int]) -> None:
+        graph, step = self.graph, self.progress.step
+        statistics = [each for norm in graph.every(BatchNorm) if norm.training for each in norm.buffers()]
         ranks.average([*(each.grad for each in graph.parameters() if each.grad is not None), *statistics, loss])
-        if where := monitor.first_bad_gradient(graph):
-            raise self._diverged(f"the gradient of {where} is not finite", "its gradient")
+        self.ledger.add(step, graph, batch, loss, *scored)
+        if self.ledger.due:
+            self.catch_up()
+        first, last = (0, self.float_end) if self.progress.entered == "float" else (self.float_end, self.total)
         if self.optimizer:
-            span = (
-                (progress.step, self.float_end)
-                if in_float
-                else (progress.step - self.float_end, self.total - self.float_end)
-            )
-            self.optimizer.step(*span)
+            self.optimizer.step(step - first, last - first, skip=self.ledger.diverged)
         if self.schedule:
             self.schedule.step()
         self.model.provenance.trained = True
-        self._count(loss.item(), main_output(outputs), labels, teacher)
-        progress.step += 1
 
-    def _diverged(self, cause: str, what: str = "the loss") -> CimcError:
-        return CimcError(
-            f"training stopped at step {self.progress.step + 1}, where {what} was NaN or infinite: {cause}",
-            "lower optimizer.rate in the recipe, or check the loss and the data; the last good checkpoint is kept",
-        )
-
-    def _count(self, loss: float, output: Tensor, labels: Tensor | None, teacher: list[Tensor] | None) -> None:
-        progress = self.progress
-        progress.losses.append(loss)
+    def _scored(self, output: Tensor, labels: Tensor | None, teacher: list[Tensor] | None) -> tuple[Tensor, int]:
         wanted = main_output(teacher) if labels is None and teacher else labels
-        if wanted is not None and not self.objective.own:
-            self.tally = Tally(choose_metric(output, labels, self.model.provenance.preprocessing))
-            self.tally.total, self.tally.count = progress.score
-            self.tally.add(output, wanted)
-            progress.metric, progress.score = self.tally.metric.name, (self.tally.total, self.tally.count)
+        if wanted is None or self.objective.own:
+            return output.new_zeros((), dtype=torch.float64), 0
+        metric = self.ledger.metric = choose_metric(output, labels, self.model.provenance.preprocessing)
+        self.progress.metric = metric.name
+        return metric.summed(output, wanted)
 
     def end_epoch(self) -> dict[str, Any]:
         """Log the epoch, and let the closed loop act unless too little training is left to make use of it."""
-        progress, errors = self.progress, self.progress.direction_errors
+        self.catch_up()
+        progress, errors, metric = self.progress, self.progress.direction_errors, self.ledger.metric
         reseed(self.recipe.seed, _EPOCH_END, progress.step)
         entry: dict[str, Any] = {
             "epoch": round(progress.step / self.feed.steps, 3),
@@ -205,7 +172,7 @@ class Run:
             "stage": progress.entered,
             "loss": sum(progress.losses) / len(progress.losses),
             "metric": progress.metric or None,
-            "train": self.tally.score() if self.tally else None,
+            "train": metric.score(*progress.score) if metric else None,
             "val": self.validate(progress.entered == "float") if self.validate else None,
             **{
                 f"direction_error_{key}": sum(each[key] for each in errors) / len(errors)
@@ -231,6 +198,7 @@ class Run:
         stages.settle(self.model, self.feed.data)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        self.catch_up()
         parts: dict[str, Any] = self._parts() | ({"optimizer": self.optimizer} if self.optimizer else {})
         tensors = {f"{name}/{key}": each for name, part in parts.items() for key, each in part.state_dict().items()}
         return asdict(self.progress), tensors

@@ -1,0 +1,28 @@
+"""Compiles for an H100 each kind of launch that the stand-in device recorded, and checks the machine code."""
+
+import importlib
+import pickle
+import sys
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+seen = set()
+for name, kinds, constants in pickle.loads(Path(sys.argv[1]).read_bytes()):
+    variant = name, kinds[0], *(constants.get(each) for each in ("MODE", "RUN", "WIDE"))
+    if variant in seen:
+        continue
+    seen.add(variant)
+    kernel = getattr(importlib.import_module("cimc.kernels.gpu" + "_sweeps" * (name != "product")), name)
+    options = {"enable_fp_fusion": False, "num_warps": constants.pop("num_warps", 4)}
+    signature = dict(zip(kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(kinds) if kind.startswith("*")}
+    source = ASTSource(kernel, signature, constants, aligned)
+    text = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
+    if name == "product":
+        assert ".s32.s8.s8" in text and "fma.rn.f32" not in text, variant
+    if name in ("quantize", "encode"):
+        assert "div.rn.f32" in text and "div.full" not in text, variant
+print(*sorted({each[0] for each in seen}))
