@@ -38,13 +38,14 @@ class Backend:
         """Write the deployment files into an empty folder. The model is in eval mode."""
         from cimc.emit.onnx_custom import custom_op_model
         from cimc.emit.program import program_of, write_mapping_table
+        from cimc.runtime.onnx_file import write_model
         from cimc.runtime.vectors import write_vectors
 
         program = program_of(model)
         program.write(folder)
         write_vectors(program, folder)
         write_mapping_table(program.plan, folder / "mapping.csv")
-        (folder / "model.onnx").write_bytes(custom_op_model(model, program).SerializeToString())
+        write_model(custom_op_model(model, program), folder)
 
     def device(self, seed: int | None) -> Device | None:
         """The chip's driver, or None for the simulator. A seed asks for one noisy chip, and None for an ideal one."""

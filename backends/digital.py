@@ -21,8 +21,9 @@ class DigitalBackend(Backend):
 
     def emit(self, model: CompiledModel, folder: Path) -> None:
         from cimc.emit.onnx_qdq import qdq_model
+        from cimc.runtime.onnx_file import write_model
 
-        (folder / "model.onnx").write_bytes(qdq_model(model).SerializeToString())
+        write_model(qdq_model(model), folder)
 
 
 def digital() -> Backend:

@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 
+from cimc import limits
 from cimc.errors import CimcError
 from cimc.settings import read_text
 
@@ -13,7 +14,7 @@ _HINT = "give the columns conductance, sigma and optionally mean, in one unit, w
 
 def read_error_table(path: Path) -> list[list[float]]:
     """Conductance, sigma and mean error, as shares of the greatest conductance in the file."""
-    lines = read_text(path).splitlines()
+    lines = read_text(path, limits.SETTINGS).splitlines()
     start = next(
         (number for number, line in enumerate(lines) if "conductance" in line.lower() and "sigma" in line.lower()), None
     )

@@ -51,8 +51,11 @@ def _named(name: str) -> Backend:
 
 
 def backend_for(name: str, target: Target) -> Backend:
-    """The backend of that name, or without one the standard backend, for a target that may differ from its own."""
-    return replace(find_backend(name or target), target=target)
+    """The backend of that name, or without one the standard backend, for a target that may differ from its own.
+
+    The name may come from a build, so it is never taken for a path.
+    """
+    return replace(_named(name) if name else find_backend(target), target=target)
 
 
 def read_target(path: Path) -> Target:

@@ -1,5 +1,6 @@
 """Build folders: writing a compiled model with its deployment files, and loading it again."""
 
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from cimc.backends import Backend
 from cimc.backends.registry import backend_for
 from cimc.errors import CimcError
 from cimc.folders import replacing
-from cimc.formats import read_record, reading, write_record
+from cimc.formats import read_record, reading, stored, write_record
 from cimc.ir.graph import Stage
 from cimc.ir.model import CompiledModel, Provenance, evaluating
 from cimc.ir.saving import dump_graph, restore_graph
@@ -21,8 +22,7 @@ from cimc.ir.signature import Signature
 from cimc.ops.layer import Layer
 from cimc.summaries import summary
 from cimc.target import AnalogTarget, target_from
-
-TRAINING = "training"  # the folder in a build for its log and its checkpoint
+from cimc.training import journal
 
 
 def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
     owned = check_destination(folder, force or model.provenance.trained)
     _check_exportable(model)
     with (
-        replacing(folder, owned if model.provenance.trained else [*owned, TRAINING]) as fresh,
+        replacing(folder, owned if model.provenance.trained else [*owned, *journal.FILES]) as fresh,
         evaluating(model),
         _on_cpu(model),
     ):
@@ -48,8 +48,9 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
             record[name], tensors = dump_graph(graph)
             (fresh / f"{name}.safetensors").write_bytes(content := save(tensors))
             record[name]["crc32"] = zlib.crc32(content)
-        write_record(fresh / "graph.json", record)
-        written = summary(model) | {"files": sorted([*(each.name for each in fresh.iterdir()), "summary.json"])}
+        write_record(fresh / "graph.json", record | {"crc32": _checksum(record)})
+        files = [each.relative_to(fresh).as_posix() for each in fresh.rglob("*") if each.is_file()]
+        written = summary(model) | {"files": sorted([*files, "summary.json"])}
         write_record(fresh / "summary.json", written)
     return written
 
@@ -57,11 +58,11 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
 def load_build(folder: str | Path) -> CompiledModel:
     """The compiled model of a build, in eval mode. It needs neither the model's code nor its file."""
     folder = Path(folder)
-    record = read_record(folder / "graph.json")
+    record = read_record(folder, "graph.json")
     tensors, sums = {}, {}
     for name in ("graph", "float"):
-        with reading(folder / f"{name}.safetensors"):
-            content = (folder / f"{name}.safetensors").read_bytes()
+        with reading(path := stored(folder, f"{name}.safetensors")):
+            content = path.read_bytes()
             tensors[name], sums[name] = {key: each.clone() for key, each in load(content).items()}, zlib.crc32(content)
     with reading(folder / "graph.json"):
         for name in (each for each in sums if sums[each] != record[each]["crc32"]):
@@ -70,12 +71,13 @@ def load_build(folder: str | Path) -> CompiledModel:
             )
         target = target_from(record["target"], str(folder / "graph.json"))
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
-        return CompiledModel(
-            graph,
-            reference,
+        signature, provenance = (
             Signature.model_validate(record["signature"]),
             Provenance.model_validate(record["provenance"]),
         )
+        if record.get("crc32") not in (None, _checksum(record)):
+            raise ValueError("its checksum is wrong")
+    return CompiledModel(graph, reference, signature, provenance)
 
 
 def backend_of(model: CompiledModel) -> Backend:
@@ -93,17 +95,23 @@ def check_destination(folder: Path, force: bool) -> list[str]:
         )
     if folder.is_file():
         raise CimcError(f"{folder} is a file", "give -o the name of a folder")
-    if not folder.exists() or not {each.name for each in folder.iterdir()} - ({TRAINING} if force else set()):
+    if not folder.exists() or not {each.name for each in folder.iterdir()} - ({journal.FOLDER} if force else set()):
         return []
     if not ((folder / "summary.json").exists() and (folder / "graph.json").exists()):
         raise CimcError(f"{folder} is neither empty nor a build", "choose another folder with -o")
-    old = read_record(folder / "summary.json")
+    old = read_record(folder, "summary.json")
     with reading(folder / "summary.json"):
-        if not force and (old["trained"] or (folder / TRAINING).exists()):
+        if not force and (old["trained"] or (folder / journal.CHECKPOINT).exists()):
             raise CimcError(
                 f"{folder} holds a trained model", "choose another folder with -o, or replace it with --force"
             )
         return [*old["files"], measurements.FILE]
+
+
+def _checksum(record: dict[str, Any]) -> int:
+    """Of the values, so that line ends and indentation may change."""
+    content = {key: value for key, value in record.items() if key not in ("format", "crc32")}
+    return zlib.crc32(json.dumps(content).encode())
 
 
 @contextmanager

@@ -19,7 +19,8 @@ from cimc.inputs import check_guess
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel, evaluating, programmed
 from cimc.progress import Track
-from cimc.runtime.host import Segment, read_model
+from cimc.runtime.host import Segment
+from cimc.runtime.onnx_file import read_model
 
 EngineName = Literal["torch", "runtime", "onnx"]
 Run = Callable[[Batch], list[Tensor]]
@@ -50,7 +51,7 @@ def engine(
             session.calibrate(_named(model, batch) for batch in calibration)
         yield any_batch_size(model, lambda batch: list(map(torch.tensor, session.compute(_named(model, batch)))))
     elif seed is None:
-        proto = read_model(folder / "model.onnx")
+        proto = read_model(folder)
         whole = Segment(proto, proto.graph.node, model.signature.output_names())
         yield any_batch_size(model, lambda batch: list(map(torch.tensor, whole.run(_named(model, batch)).values())))
     else:

@@ -16,7 +16,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextmanager
 def replacing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
-    """Yield an empty folder that then takes the place of `folder`. Entries not in `owned` carry over."""
+    """Yield an empty folder that then takes the place of `folder`. All but the paths in `owned` carries over."""
     folder = folder.resolve()
     fresh = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -47,14 +47,25 @@ def _carry_over(old: Path, fresh: Path, owned: Collection[str]) -> None:
     for entry in old.iterdir():
         if entry.name in owned:
             continue
-        if (fresh / entry.name).exists():
+        twin, is_folder = fresh / entry.name, entry.is_dir() and not entry.is_symlink()
+        if twin.exists() and not (is_folder and twin.is_dir()):
             raise CimcError(
                 f"{entry} is in the way, and cimc did not write it", "move it, or choose another folder with -o"
             )
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.copytree(entry, fresh / entry.name, symlinks=True)
+        if entry.is_symlink():
+            twin.symlink_to(entry.readlink())
+        elif is_folder:
+            twin.mkdir(exist_ok=True)
+            inside = [each.partition("/")[2] for each in owned if each.startswith(entry.name + "/")]
+            _carry_over(entry, twin, inside)
+            shutil.copystat(entry, twin)
+            if inside and not any(twin.iterdir()):
+                twin.rmdir()
         else:
-            shutil.copy2(entry, fresh / entry.name, follow_symlinks=False)
+            try:
+                twin.hardlink_to(entry)  # it takes no space, and a log that is open goes on growing
+            except OSError:
+                shutil.copy2(entry, twin)
 
 
 def _exchange(fresh: Path, folder: Path) -> None:

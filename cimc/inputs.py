@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from cimc import limits
 from cimc.errors import CimcError
-
-_MOST_ELEMENTS = 2**31
 
 
 class InputSpec(BaseModel):
@@ -23,10 +22,7 @@ class InputSpec(BaseModel):
     free: dict[int, tuple[int, int | None]] = {}  # axis -> least and greatest size; other axes are fixed
 
     def model_post_init(self, _: Any) -> None:
-        if math.prod(self.shape) > _MOST_ELEMENTS:
-            raise CimcError(
-                f"input {self.name} has shape {list(self.shape)}, more than 2^31 values", "give one sample's shape"
-            )
+        limits.INPUT.check(math.prod(self.shape[1:]), f"one sample of input {self.name}")
 
     def pattern(self) -> str:
         """The shape, with `?` for a free axis."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from cimc import limits
 from cimc.errors import CimcError, first_line, suggest
 
 
@@ -19,8 +20,9 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=Settings)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: limits.Limit = limits.READ_WHOLE) -> str:
     try:
+        limit.check(path.stat().st_size, path)
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise CimcError(f"cannot read {path}: {error.strerror}", "check the path and its permissions") from error
@@ -31,8 +33,8 @@ def read_text(path: Path) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     """The tables of a TOML file."""
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(read_text(path, limits.SETTINGS))
+    except (ValueError, RecursionError) as error:
         raise CimcError(f"{path} is not valid TOML: {first_line(error)}", "correct that line") from error
 
 

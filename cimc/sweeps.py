@@ -2,10 +2,12 @@
 
 import copy
 import itertools
+import math
 import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cimc import limits
 from cimc.compiler import own_randomness
 from cimc.errors import CimcError
 from cimc.evaluation import evaluate
@@ -49,6 +51,7 @@ def sweep(
     track: Track = silently,
 ) -> list[dict[str, Any]]:
     """One row for each combination of values. Each is calibrated again, on the inputs of `calibration` or `data`."""
+    limits.SWEEP.check(math.prod(map(len, vary.values())), "the sweep")
     points = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
     targets, rows = [_changed(model.graph.target, point) for point in points], []
     for point, target in track(zip(points, targets, strict=True), "points", len(points)):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cimc.builds import TRAINING, check_destination, export
+from cimc.builds import check_destination, export
 from cimc.errors import CimcError, suggest
 from cimc.evaluation import Scorer
 from cimc.formats import reading
@@ -107,7 +107,7 @@ class _Keeper:
 
     def __init__(self, run: Run, build: Path, resume: bool, force: bool) -> None:
         check_destination(build, force=True)
-        self.run, self.journal, self.due = run, Journal(build / TRAINING), 0.0
+        self.run, self.journal, self.due = run, Journal(build), 0.0
         self.identity = {"recipe": run.recipe.model_dump(mode="json"), "data": run.feed.fingerprint()}
         found = None if force and not resume else self.journal.load()
         if found is None:

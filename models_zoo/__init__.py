@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from cimc.errors import CimcError, suggest
+from cimc.files import write_file
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Normalization, Preprocessing
 
@@ -134,19 +134,8 @@ def _find(name: str, choices: Sequence[_Named], kind: str) -> _Named:
 
 
 def _write(path: Path, content: bytes, force: bool) -> None:
-    if path.is_dir():
-        raise CimcError(f"{path} is a folder", "give -o the name of a file")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        if path.exists() and not force:
-            if path.stat().st_size == len(content) and path.read_bytes() == content:
-                return
-            raise CimcError(f"{path} already exists", "choose another name with -o, or replace it with --force")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise CimcError(f"cannot write {path}: {error.strerror}", "choose another place with -o") from None
+    if path.is_file() and not force:
+        if path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
+        raise CimcError(f"{path} already exists", "choose another name with -o, or replace it with --force")
+    write_file(path, content)

@@ -1,10 +1,9 @@
-"""Build a wheel from the sdist, with and without a C compiler, and run the main job from it outside the checkout."""
+"""Install wheels built from the sdist and from a git URL, with and without a C compiler, and run the main job."""
 
 import os
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -38,21 +37,34 @@ def sources():
                 yield f"{package}/{path.relative_to(ROOT / folder).as_posix()}"
 
 
+def main_job(place, source, compiler):
+    """Installs `source` under `place`, and returns what the job computes there."""
+    site, environment = place / "site", os.environ | ({} if compiler else {"CC": "false"})
+    run("-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", site, source, env=environment)
+    installed = {each.relative_to(site).as_posix() for each in site.rglob("*")}
+    assert not set(sources()) - installed, set(sources()) - installed
+    assert {each.name.split("-")[0] for each in site.iterdir()} == {"cimc", "bin"}
+    assert any("_fused" in each for each in installed) == compiler
+    run("-c", JOB, site, cwd=place, env=os.environ | {"PYTHONPATH": str(site)})
+    return (place / "y.npy").read_bytes()
+
+
+def repository(folder):
+    """A repository of the working tree as it is, committed or not."""
+    git = ["git", f"--git-dir={folder}", f"--work-tree={ROOT}", "-c", "user.name=cimc", "-c", "user.email=cimc@invalid"]
+    for command in (["init"], ["add", "--all"], ["commit", "--no-gpg-sign", "--message", "The working tree"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    return f"git+{folder.as_uri()}"
+
+
 with tempfile.TemporaryDirectory() as temporary:
-    run("-m", "build", "--sdist", "--outdir", temporary, ROOT)
-    (sdist,) = Path(temporary).glob("*.tar.gz")
-    results = []
-    for name, compiler in (("with-compiler", {}), ("without", {"CC": "false"})):
-        place = Path(temporary) / name
-        run("-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "-w", place, sdist, env=os.environ | compiler)
-        with zipfile.ZipFile(next(place.glob("*.whl"))) as wheel:
-            assert not set(sources()) - set(wheel.namelist()), set(sources()) - set(wheel.namelist())
-            assert {each.split("/")[0].split("-")[0] for each in wheel.namelist()} == {"cimc"}
-            assert any("_fused" in each for each in wheel.namelist()) == (not compiler)
-            wheel.extractall(place / "site")
-        run("-c", JOB, place / "site", cwd=place, env=os.environ | {"PYTHONPATH": str(place / "site")})
-        results.append(
-            (place / "build" / "model-chipA" / "model.onnx").stat().st_size and (place / "y.npy").read_bytes()
-        )
-    assert results[0] == results[1], "the portable path gives other bits"
-print("both wheels run the main job, with the same bits")
+    top = Path(temporary)
+    run("-m", "build", "--sdist", "--outdir", top, ROOT)
+    origins = {"sdist": next(top.glob("*.tar.gz")), "git": repository(top / "cimc.git")}
+    results = {
+        main_job(top / f"{name}-{compiler}", source, compiler)
+        for name, source in origins.items()
+        for compiler in (True, False)
+    }
+    assert len(results) == 1, "the installations give different bits"
+print("from the sdist and from git, with and without a compiler, the main job gives the same bits")

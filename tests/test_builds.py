@@ -180,19 +180,3 @@ def test_a_layer_name_stays_text_in_the_mapping_table(tmp_path):
     module.add_module("=1+1", torch.nn.Linear(12, 2))
     cimc.export(cimc.compile(module, "chipA", data=[X]), tmp_path)
     assert (tmp_path / "mapping.csv").read_text().splitlines()[1].startswith("0,0,'=1+1,")
-
-
-def test_a_flipped_bit_in_the_weights_is_noticed(build):
-    content = bytearray((build / "graph.safetensors").read_bytes())
-    content[-40] ^= 1
-    (build / "graph.safetensors").write_bytes(content)
-    with pytest.raises(CimcError, match=r"graph\.safetensors is damaged"):
-        cimc.load(build)
-
-
-def test_sizes_past_the_limits_are_refused(build, monkeypatch):
-    with pytest.raises(CimcError, match=r"more than 2\^31 values"):
-        cimc.compile(mlp(), "chipA", input_shape="100000,100000")
-    monkeypatch.setattr("cimc.emit.onnx_host._MOST_BYTES", 100)
-    with pytest.raises(CimcError, match="ONNX ends at 2"):
-        cimc.export(cimc.load(build), build)

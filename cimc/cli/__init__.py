@@ -1,13 +1,14 @@
 """The `cimc` command. Commands import torch only when they run."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 
 import typer
 
 from cimc.cli import compiling, explaining, listing, running, timing, training, zoo
-from cimc.errors import CimcError
+from cimc.errors import CimcError, first_line
 
 app = typer.Typer(
     help="Compile and train PyTorch models for analog compute-in-memory chips.",
@@ -46,17 +47,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         app(_one_value_each(words), prog_name="cimc", obj=words)
-    except (CimcError, OSError) as error:
-        fault = (
-            error
-            if isinstance(error, CimcError)
-            else CimcError(str(error), "check the path, its permissions and the free space")
-        )
+    except Exception as error:
+        if (fault := _users_fault(error)) is None:
+            raise
         notes = "".join(f"\n note: {note}" for note in getattr(error, "__notes__", ()))
         print(f"error: {fault.message}\n hint: {fault.hint}{notes}", file=sys.stderr)
         if "--json" in words:
             print(json.dumps({"error": fault.message, "hint": fault.hint}))
         sys.exit(2)
+
+
+def _users_fault(error: Exception) -> CimcError | None:
+    """What the user can do about an error, if anything."""
+    if isinstance(error, OSError):
+        return CimcError(str(error), "check the path, its permissions and the free space")
+    if isinstance(error, MemoryError) or re.search(r"can't allocate memory|out of memory", str(error)):
+        return CimcError(f"memory ran out: {first_line(error)}", "use a smaller input, or a smaller batch_size")
+    return error if isinstance(error, CimcError) else None
 
 
 def _one_value_each(words: list[str]) -> list[str]:

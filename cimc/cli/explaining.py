@@ -1,18 +1,17 @@
 """`cimc diff`, `cimc sweep`, `cimc report` and `cimc verify`."""
 
-import csv
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, show_table, working
-from cimc.cli.running import Build
+from cimc.cli.running import Build, Force
 from cimc.errors import CimcError
-from cimc.formats import cell_text
+from cimc.files import refuse_foreign, replacing_file, write_file
+from cimc.formats import write_table
 
 Data = Annotated[list[Path], Option(help="One or more files or folders.")]
-Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not write.")]
 
 
 def diff_command(build: Build, data: Data, as_json: Json = False) -> None:
@@ -50,23 +49,20 @@ def sweep_command(
     from cimc.report import plots
     from cimc.sweeps import parse_variation
 
-    fields, table = dict(map(parse_variation, vary)), output or build / "sweep.csv"
-    if table.suffix.lower() != ".csv":
-        raise CimcError(f"{table} is not a CSV file's name", "end it in .csv")
-    _refuse_foreign(table, b"metric,float,noise_free", force)
-    _refuse_foreign(table.with_suffix(".png"), b"cimc sweep", force)
+    fields = dict(map(parse_variation, vary))
+    if output and output.suffix.lower() != ".csv":
+        raise CimcError(f"{output} is not a CSV file's name", "end it in .csv")
+    table = _output_file(output, build / "sweep.csv", b"metric,float,noise_free", force)
+    plot = _output_file(None, table.with_suffix(".png"), b"cimc sweep", force)
     with working() as track:
         model = cimc.load(build)
         inputs = cimc.read_data(model, *calibration) if calibration else None
         rows = cimc.sweep(model, fields, cimc.read_data(model, *data), inputs, trials, track)
-    table.parent.mkdir(parents=True, exist_ok=True)
-    with table.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        writer.writerows({key: cell_text(value) for key, value in row.items()} for row in rows)
-    plots.sweep(rows, list(fields)).savefig(table.with_suffix(".png"), dpi=120, metadata={"Software": "cimc sweep"})
+    write_table(table, [rows[0], *(row.values() for row in rows)])
+    with replacing_file(plot) as file:
+        plots.sweep(rows, list(fields)).savefig(file, format="png", dpi=120, metadata={"Software": "cimc sweep"})
     if as_json:
-        show_json({"points": rows, "csv": str(table), "plot": str(table.with_suffix(".png"))})
+        show_json({"points": rows, "csv": str(table), "plot": str(plot)})
         return
     cells = [
         [
@@ -80,7 +76,7 @@ def sweep_command(
         for row in rows
     ]
     show_table([*fields, "noise-free", "with noise", "arrays", "energy, µJ", "latency, µs"], cells)
-    print(f"\nfloat: {score_text(rows[0]['metric'], rows[0]['float'])}; wrote {table} and {table.with_suffix('.png')}")
+    print(f"\nfloat: {score_text(rows[0]['metric'], rows[0]['float'])}; wrote {table} and {plot}")
 
 
 def report_command(
@@ -92,11 +88,8 @@ def report_command(
     """Write one HTML page about a build. It works offline."""
     from cimc.report.page import report
 
-    path = output or build / "report.html"
-    _refuse_foreign(path, b'<meta name="generator" content="cimc">', force)
-    page = report(build)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    path = _output_file(output, build / "report.html", b'<meta name="generator" content="cimc">', force)
+    write_file(path, report(build))
     if as_json:
         show_json({"output": str(path)})
     else:
@@ -111,12 +104,13 @@ def verify_command(
     as_json: Json = False,
 ) -> None:
     """Replay a build's test vectors on a device. Exits with 1 where an array differs."""
-    from cimc.backends.registry import backend_for
+    from cimc.backends.registry import backend_for, find_backend
     from cimc.runtime import Program, verify
 
     with working():
         plan = Program.read(build).plan
-        result = verify(build, backend_for(backend or plan.backend, plan.target).opened(None), tolerance, timeout)
+        driver = backend_for(find_backend(backend).name if backend else plan.backend, plan.target).opened(None)
+        result = verify(build, driver, tolerance, timeout)
     if as_json:
         show_json(result)
     elif result["passed"]:
@@ -129,11 +123,9 @@ def verify_command(
     raise Exit(not result["passed"])
 
 
-def _refuse_foreign(path: Path, mark: bytes, force: bool) -> None:
-    """cimc's own files carry `mark` near their start."""
-    if path.exists() and not force:
-        with path.open("rb") as file:
-            if mark not in file.read(2048):
-                raise CimcError(
-                    f"{path} exists, and cimc did not write it", "choose another name with -o, or add --force"
-                )
+def _output_file(given: Path | None, default: Path, mark: bytes, force: bool) -> Path:
+    """A link is followed only where the user names it."""
+    path = given or default
+    if not force:
+        refuse_foreign(path, mark, "choose another name with -o, or add --force")
+    return path.resolve() if given and given.is_symlink() else path

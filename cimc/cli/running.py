@@ -7,10 +7,12 @@ from typer import Argument, Option
 
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.errors import CimcError
+from cimc.files import replacing_file
 from cimc.measurements import remember
 
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not write.")]
 Engine = Literal["torch", "runtime", "onnx"]
 
 
@@ -61,6 +63,7 @@ def run_command(
     engine: Annotated[Engine | None, Option(show_default="runtime; onnx for a target without arrays")] = None,
     seed: Annotated[int | None, Option(min=0, help="Run on one noisy chip.")] = None,
     device: Device = "cpu",
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Run a build on inputs from a file."""
@@ -68,6 +71,7 @@ def run_command(
 
     import cimc
     from cimc.engines import outputs_for
+    from cimc.frontend.array_files import holds_such_arrays
     from cimc.ops.devices import available_device
 
     with working() as track:
@@ -81,8 +85,11 @@ def run_command(
             raise CimcError(f"{output} would be overwritten", "give --output another name, ending in .npy")
         engine = engine or ("runtime" if (build / "program.json").exists() else "onnx")
         arrays = outputs_for(model, cimc.read_data(model, source), engine, build, seed, track)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with output.open("wb") as file:
+    if output.is_file() and output.stat().st_size and not (force or holds_such_arrays(output, arrays)):
+        raise CimcError(
+            f"{output} holds something other than a run's outputs", "give --output another name, or add --force"
+        )
+    with replacing_file(output.resolve()) as file:
         np.savez(file, allow_pickle=False, **arrays) if several else np.save(file, arrays[names[0]])
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     if as_json:

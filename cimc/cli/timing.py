@@ -1,5 +1,6 @@
 """`cimc bench`."""
 
+from importlib.util import find_spec
 from typing import Annotated
 
 from typer import Option
@@ -39,3 +40,5 @@ def bench_command(
     ]
     show_table(["case", "", "ms", "against cimc"], rows)
     print(f"\n{result['device']}, {result['threads']} threads, kernel path {result['kernel']}")
+    if not find_spec("aihwkit_lightning"):
+        print("to time aihwkit-lightning too: pip install aihwkit-lightning")

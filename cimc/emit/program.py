@@ -1,13 +1,12 @@
 """The deployment IR of a compiled model, and its weight mapping table."""
 
-import csv
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from cimc.errors import CimcError
-from cimc.formats import cell_text
+from cimc.formats import write_table
 from cimc.ir.mapping import place, schedule
 from cimc.ir.model import CompiledModel
 from cimc.kernels.arrays import IntegerRescale
@@ -88,10 +87,9 @@ def program_of(model: CompiledModel) -> Program:
 
 def write_mapping_table(plan: Plan, path: Path) -> None:
     """One line a tile."""
-    with path.open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
-        table.writerow(["chip", "array", "layer", *_TABLE])
-        for array in plan.arrays:
-            for tile in array.tiles:
-                name = cell_text(plan.layers[tile.layer].name)
-                table.writerow([array.chip, array.index, name, *(getattr(tile, field) for field in _TABLE)])
+    rows = [
+        [array.chip, array.index, plan.layers[tile.layer].name, *(getattr(tile, field) for field in _TABLE)]
+        for array in plan.arrays
+        for tile in array.tiles
+    ]
+    write_table(path, [["chip", "array", "layer", *_TABLE], *rows])

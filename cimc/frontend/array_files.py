@@ -1,7 +1,5 @@
 """Data saved as arrays: .npz, .npy, safetensors, or what `torch.save` wrote."""
 
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cimc import limits
 from cimc.errors import CimcError, first_line
 from cimc.frontend.file_kinds import Kind, identify
 from cimc.frontend.large_files import load_numpy
@@ -41,6 +40,17 @@ def read_arrays(path: Path, specs: Sequence[InputSpec] | None) -> tuple[dict[str
     return _by_position(content, names), None
 
 
+def holds_such_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> bool:
+    """Whether a NumPy file's arrays have the names, types and ranks of these."""
+    try:
+        found = _read(path) if identify(path) is Kind.NUMPY else {}
+    except CimcError:
+        return False
+    found = found if isinstance(found, Mapping) else dict.fromkeys(arrays, found)
+    theirs, ours = ({name: (array.dtype, array.ndim) for name, array in each.items()} for each in (found, arrays))
+    return theirs == ours
+
+
 def _read(path: Path) -> Any:
     kind = identify(path)
     if kind is Kind.PICKLE:
@@ -56,7 +66,9 @@ def _read(path: Path) -> Any:
         )
     try:
         return load_numpy(path)
-    except (ValueError, MemoryError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except CimcError:
+        raise
+    except Exception as error:  # a damaged header or archive can raise anything
         raise CimcError(
             f"cannot read its arrays: {first_line(error)}", "save it again, with plain numeric arrays of one shape each"
         ) from None
@@ -96,6 +108,7 @@ def _by_position(content: Sequence[Any], names: list[str] | None) -> dict[str, n
 
 def _array(value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
+        limits.READ_WHOLE.check(value.nbytes, "a tensor")  # with strides of 0, a small file holds any size
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if isinstance(value, np.ndarray):
         return value

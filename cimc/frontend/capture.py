@@ -13,6 +13,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils.flop_counter import FlopCounterMode
 
+from cimc import limits
 from cimc.errors import CimcError, first_line
 from cimc.frontend import modes
 from cimc.frontend.functional import functional, tidy
@@ -82,12 +83,20 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
         return Capture(_graph_of(functional(program), target), signature, tuple(example), notes)
 
 
+def check_size(module: nn.Module, subject: str) -> None:
+    """With strides of 0, a small file holds tensors of any size, which the first copy would spell out."""
+    loose = (each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor))
+    tensors = (each for each in (*module.parameters(), *module.buffers(), *loose) if not nn.parameter.is_lazy(each))
+    limits.PARAMETERS.check(sum(each.numel() for each in tensors), subject)
+
+
 def _plain(tensor: Tensor) -> Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _float_copy(module: nn.Module) -> nn.Module:
+    check_size(module, "the model")
     # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
     computed = (each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor))
     model = copy.deepcopy(module, {id(each): each.detach().clone() for each in computed if not each.is_leaf})

@@ -1,6 +1,7 @@
 """An example call for a model that comes with only shapes or a data set."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cimc import limits
 from cimc.errors import CimcError
 from cimc.frontend.data import Dataset
 from cimc.frontend.shapes import infer_inputs, parse_input_shapes
@@ -42,6 +44,7 @@ def _specs(shapes: Any) -> Sequence[InputSpec]:
 
 
 def _made_up(module: nn.Module, spec: InputSpec) -> Tensor:
+    limits.INPUT.check(math.prod(spec.shape), f"input {spec.name}")
     dtype = getattr(torch, spec.dtype)
     if dtype.is_floating_point:
         return torch.randn(spec.shape)

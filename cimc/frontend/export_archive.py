@@ -5,6 +5,7 @@ modules that the archive names. This reader takes only the graph's JSON and the 
 """
 
 import json
+import math
 import re
 import zipfile
 import zlib
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from cimc import limits
 from cimc.errors import CimcError, first_line
 from cimc.frontend.export_graph import DTYPES, GraphReader, Unsupported, identifier, tagged
 from cimc.frontend.loaded_model import LoadedModel
@@ -53,7 +55,7 @@ def _size(size: dict[str, Any]) -> int:
 
 
 def _tensors(folder: zipfile.Path, kind: str) -> dict[str, torch.Tensor]:
-    tensors, shared = {}, {}
+    tensors, shared, total = {}, {}, 0
     for name, entry in json.loads((folder / f"model_{kind}_config.json").read_bytes())["config"].items():
         if entry["use_pickle"]:
             raise Unsupported(f"the pickled object {name}")
@@ -61,6 +63,8 @@ def _tensors(folder: zipfile.Path, kind: str) -> dict[str, torch.Tensor]:
         if key not in shared:
             meta, content = entry["tensor_meta"], bytearray((folder / entry["path_name"]).read_bytes())
             sizes, strides, dtype = [*map(_size, meta["sizes"])], [*map(_size, meta["strides"])], DTYPES[meta["dtype"]]
+            total += math.prod(sizes)
+            limits.PARAMETERS.check(total, "the archive")
             if content:
                 flat = torch.frombuffer(content, dtype=dtype)
                 tensor = flat.as_strided(sizes, strides, _size(meta["storage_offset"])).clone()

@@ -4,6 +4,7 @@ import zipfile
 from enum import Enum
 from pathlib import Path
 
+from cimc import limits
 from cimc.errors import CimcError
 
 _LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -36,6 +37,7 @@ def identify(path: Path) -> Kind:
         return Kind.EMPTY
     # First, since it starts with a length, whose bytes may look like any other format's mark.
     if head[8:9] == b"{" and head[4:8] == bytes(4):
+        limits.READ_WHOLE.check(path.stat().st_size, path)
         return Kind.SAFETENSORS
     if head.startswith(b"PK"):
         return _identify_zip(path)
@@ -54,11 +56,12 @@ def identify(path: Path) -> Kind:
 def _identify_zip(path: Path) -> Kind:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-    except zipfile.BadZipFile:
+            names, unpacked = archive.namelist(), sum(each.file_size for each in archive.infolist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return Kind.TRUNCATED
     if all(name.endswith(".npy") for name in names):
         return Kind.NUMPY
+    limits.READ_WHOLE.check(unpacked, path)
     inner = {name.partition("/")[2] for name in names}  # torch puts everything in one top folder
     if "constants.pkl" in inner:
         return Kind.TORCHSCRIPT

@@ -14,6 +14,8 @@ from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing, Resize
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Pillow goes by a file's content, and for some other formats it would start a program, such as Ghostscript.
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by number of channels
 
 
@@ -78,7 +80,7 @@ def _pictures(folder: Path) -> Iterator[Path]:
     for entry in _entries(folder):
         if is_picture(entry):
             yield entry
-        else:
+        elif entry.resolve() not in (each.resolve() for each in entry.parents):  # a link may lead back up
             yield from _pictures(entry)
 
 
@@ -139,7 +141,7 @@ def _layout(
 @contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(file) as picture:
+        with Image.open(file, formats=_FORMATS) as picture:
             yield picture
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise CimcError(f"cannot read the picture {file}: {first_line(error)}", "remove or replace it") from None

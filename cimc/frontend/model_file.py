@@ -7,6 +7,7 @@ from torch import nn
 
 from cimc.errors import CimcError
 from cimc.frontend import zoo_file
+from cimc.frontend.capture import check_size
 from cimc.frontend.export_archive import load_export_archive
 from cimc.frontend.file_kinds import Kind, identify
 from cimc.frontend.hugging_face import load_hugging_face, make_capturable
@@ -38,6 +39,7 @@ def load_model(
     loaded = _load(source, code, arch, zoo)
     while isinstance(loaded.module, nn.DataParallel):
         loaded.module = loaded.module.module
+    check_size(loaded.module, source)
     make_capturable(loaded.module)
     loaded.module.float()
     loaded.module.eval()

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from cimc import limits
 from cimc.frontend.user_code import is_own
 
 MODEL_PACKAGES = (
@@ -48,12 +49,19 @@ class RefusedAttribute(Exception):
     """The file asks for an attribute that no model needs."""
 
 
+def _bounded_range(*arguments: int) -> range:
+    """The file may go on to make a list of it."""
+    limits.INPUT.check(len(range(*arguments)), "a range")
+    return range(*arguments)
+
+
 def _plain_data() -> dict[str, Any]:
     """Constructors that only hold values. Checkpoints keep scores, options and paths beside the weights."""
     data: list[Any] = [argparse.Namespace, SimpleNamespace, collections.defaultdict, functools.partial]
-    data += [dict, list, tuple, int, float, frozenset, range, slice, np.dtype, np.ndarray]
+    data += [dict, list, tuple, int, float, frozenset, slice, np.dtype, np.ndarray]
     data += [torch.utils.data.TensorDataset, torch.torch_version.TorchVersion]
     named = {f"{value.__module__}.{value.__qualname__}": value for value in data}
+    named["builtins.range"] = _bounded_range
     for core in ("numpy.core", "numpy._core"):  # NumPy 1 and 2
         named[f"{core}.multiarray.scalar"] = np.float64().__reduce__()[0]
         named[f"{core}.multiarray._reconstruct"] = np.empty(0).__reduce__()[0]

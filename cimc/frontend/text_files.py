@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cimc.errors import CimcError, suggest
+from cimc.errors import CimcError, first_line, suggest
 from cimc.frontend.text_tables import Row, read_rows
 from cimc.inputs import InputSpec
 from cimc.preprocessing import Preprocessing
@@ -64,7 +64,10 @@ def load_tokenizer(settings: Any) -> Any:
         import tokenizers
     except ImportError:
         raise CimcError("reading text needs the tokenizers package", "pip install 'transformers>=5'") from None
-    tokenizer = tokenizers.Tokenizer.from_str(settings.definition)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(settings.definition)
+    except Exception as error:  # it has no error of its own
+        raise CimcError(f"the model's tokenizer cannot be read: {first_line(error)}", "upgrade tokenizers") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer

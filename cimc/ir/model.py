@@ -94,6 +94,11 @@ class CompiledModel(nn.Module):
             module.training = mode
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        if (dtype := fn(torch.zeros(0)).dtype) != torch.float32:
+            raise CimcError(
+                f"a compiled model stays float32, and cannot become {dtype}: its steps decide the chip's bits",
+                "give it inputs of any float type, or use torch.autocast",
+            )
         self.reference._apply(fn)  # so that `to` moves the float model too
         return super()._apply(fn, recurse)
 

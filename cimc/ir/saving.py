@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import lookup
-from cimc.ir.verification import verify
+from cimc.ir.verification import faults
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
 from cimc.ops.base import Op
@@ -107,7 +107,8 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
     for node in graph.fx.find_nodes(op="get_attr"):
         if node.target not in record["tensors"]:
             raise ValueError(f"{node.target} is not a tensor of the graph")
-    verify(graph)
+    for fault in faults(graph):
+        raise ValueError(fault)
     return graph.eval()
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.operators import is_allowed, name_of
@@ -12,11 +14,11 @@ from cimc.ops.layer import Layer
 
 
 def verify(graph: Graph) -> None:
-    for fault in _faults(graph):
+    for fault in faults(graph):
         raise CimcError(f"the graph is not valid: {fault}", "the pass that ran last is at fault")
 
 
-def _faults(graph: Graph) -> Iterator[str]:
+def faults(graph: Graph) -> Iterator[str]:
     try:
         graph.fx.lint()
     except RuntimeError as error:
@@ -33,7 +35,11 @@ def _faults(graph: Graph) -> Iterator[str]:
         for link in op.field_values().values():
             if isinstance(link, Op) and link not in owned:
                 yield f"{op.name} links to a {link.kind} that the graph does not hold"
+        if any(each.dtype != torch.float32 for each in op.parameters()):
+            yield f"{op.name} has a parameter that is not float32"
     for node, layer in graph.calls(Layer):
+        if layer.source and layer.source.log_step.ndim:
+            yield f"the input of {layer.name} has more than one step"
         if layer.source and code_source(graph, first_input(node)) is not layer.source:
             yield f"the input of {layer.name} does not come from its quantizer"
         if layer.weight_quantizer and layer.weight_quantizer.log_step.shape != (layer.columns,):

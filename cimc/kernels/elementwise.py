@@ -44,4 +44,6 @@ def quantize_backward(
 
 
 def _spans(x: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, int]:
+    if x.size % steps.size:
+        raise ValueError(f"{x.size} values are not {steps.size} equal rows")
     return (steps.ravel(), x.size // steps.size) if steps.ndim else (np.full(-(-x.size // _SPAN), steps), _SPAN)

@@ -28,7 +28,7 @@ def rescaled(
 
 def rescaled_values(x: np.ndarray, per_unit: float, rescale: IntegerRescale, threads: int, step: float) -> np.ndarray:
     """The same for the fixed-point values `x * per_unit`. `x` is contiguous float32, and its channels come last."""
-    if library.current_path() != "portable":
+    if x.size and library.current_path() != "portable":
         return native.rescaled_values(x, per_unit, rescale, threads, step)
     whole = np.rint(x * np.float32(per_unit)).clip(-(2.0**30), 2.0**30).astype(np.int32)
     return _in_units(rescale.apply(whole[None]), rescale, step)

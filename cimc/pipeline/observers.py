@@ -8,11 +8,19 @@ from pathlib import Path
 
 from torch import Tensor
 
+from cimc.files import is_marked, refuse_foreign, write_file
 from cimc.ir.graph import Graph, all_outputs
 from cimc.ir.printing import graph_text
 from cimc.pipeline.manager import Context, Observer
 
-_DUMP_FILE = re.compile(r"\d\d-[\w-]+\.(ir|diff)|errors\.tsv|failed\.ir|reproduce\.sh")
+# The names of the files in a dump folder, each with what marks it as cimc's.
+_DUMPS = {
+    r"\d\d-[\w-]+\.ir": b"# after ",
+    r"\d\d-[\w-]+\.diff": b".ir\n+++ ",
+    r"errors\.tsv": b"pass\trelative_error\n",
+    r"failed\.ir": b"# before ",
+    r"reproduce\.sh": b" && cimc ",
+}
 
 
 class Timer(Observer):
@@ -63,25 +71,20 @@ class Dumper(Observer):
             self._float = outputs
             self.folder.mkdir(parents=True, exist_ok=True)
             for stale in self.folder.iterdir():
-                if _DUMP_FILE.fullmatch(stale.name) and (stale.suffix != ".ir" or _is_dump(stale)):
+                if (mark := _mark_of(stale)) and is_marked(stale, mark):
                     stale.unlink()
         error = ((outputs - self._float).norm() / self._float.norm().clamp(min=1e-30)).item()
         stem, text = (
             f"{len(self._texts):02}-{name}",
             f"# after {name}: the output is {error:.3%} from float\n{graph_text(graph)}",
         )
-        (self.folder / f"{stem}.ir").write_text(text, encoding="utf-8")
+        _dump(self.folder / f"{stem}.ir", text)
         for old_stem, old in self._texts[-1:]:
             diff = difflib.unified_diff(old.splitlines(True), text.splitlines(True), f"{old_stem}.ir", f"{stem}.ir")
-            (self.folder / f"{stem}.diff").write_text("".join(diff), encoding="utf-8")
+            _dump(self.folder / f"{stem}.diff", "".join(diff))
         self._texts.append((stem, text))
         self._errors.append(f"{name}\t{error:.6f}\n")
-        (self.folder / "errors.tsv").write_text("".join(self._errors), encoding="utf-8")
-
-
-def _is_dump(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"# "
+        _dump(self.folder / "errors.tsv", "".join(self._errors))
 
 
 class Reproducer(Observer):
@@ -97,6 +100,15 @@ class Reproducer(Observer):
 
     def failed(self, name: str, error: Exception) -> None:
         self.folder = self.make_folder()
-        (self.folder / "failed.ir").write_text(self._text, encoding="utf-8")
+        _dump(self.folder / "failed.ir", self._text)
         if self.command:
-            (self.folder / "reproduce.sh").write_text(f"#!/bin/sh\n{self.command(name)}\n", encoding="utf-8")
+            _dump(self.folder / "reproduce.sh", f"#!/bin/sh\n{self.command(name)}\n")
+
+
+def _mark_of(path: Path) -> bytes:
+    return next((mark for pattern, mark in _DUMPS.items() if re.fullmatch(pattern, path.name)), b"")
+
+
+def _dump(path: Path, text: str) -> None:
+    refuse_foreign(path, _mark_of(path), "move it, or give --dump-dir another folder")
+    write_file(path, text)

@@ -1,13 +1,11 @@
 """One HTML page that needs no network and no script."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from cimc.builds import TRAINING, load_build
-from cimc.formats import reading
+from cimc.builds import load_build
 from cimc.ir.graph import Graph
 from cimc.ir.printing import graph_text
 from cimc.measurements import evaluations
@@ -15,6 +13,7 @@ from cimc.ops.array_layer import ArrayLayer
 from cimc.report import plots
 from cimc.summaries import cost_lines, summary
 from cimc.target import AnalogTarget
+from cimc.training.journal import Journal
 
 _MOST_ARRAYS = 512  # in the floor plan
 
@@ -31,7 +30,7 @@ def report(build: str | Path) -> str:
         "sensitivity": (plots.sensitivity, facts["layers"]),
         "errors": (plots.errors, diagnosis),
         "partial_sums": (plots.partial_sums, sums),
-        "training": (plots.training, _log(build / TRAINING / "log.jsonl")),
+        "training": (plots.training, Journal(build).entries()),
         "chips": (plots.chips, latest),
     }
     templates = Environment(
@@ -48,11 +47,6 @@ def report(build: str | Path) -> str:
         most_arrays=_MOST_ARRAYS,
         graphs=model.provenance.passes | ({"training": graph_text(model.graph)} if facts["trained"] else {}),
     )
-
-
-def _log(path: Path) -> list[dict[str, Any]]:
-    with reading(path):
-        return list(map(json.loads, path.read_text(encoding="utf-8-sig").splitlines())) if path.exists() else []
 
 
 def _floor_plan(graph: Graph) -> dict[int, dict[int, list[dict[str, Any]]]]:

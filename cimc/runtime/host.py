@@ -1,25 +1,13 @@
 """Runs model.onnx, or a part of it, in ONNX Runtime."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
 from onnx import helper
 
 from cimc.errors import CimcError, first_line
-from cimc.formats import reading
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    """The model, without following any reference to another file."""
-    with reading(path):
-        try:
-            return onnx.load_model_from_string(path.read_bytes())
-        except DecodeError as error:
-            raise ValueError("it is not an ONNX model") from error
 
 
 def inputs_of(node: onnx.NodeProto) -> Iterator[str]:

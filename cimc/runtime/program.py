@@ -7,10 +7,9 @@ from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
-from safetensors.numpy import load_file, save_file
 
 from cimc.errors import CimcError
-from cimc.formats import read_record, reading, write_record
+from cimc.formats import read_record, read_tensors, reading, tensor_bytes, write_record
 from cimc.inputs import InputSpec
 from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels.patches import Window
@@ -108,21 +107,18 @@ class Program:
     def read(cls, folder: Path) -> Self:
         if (folder / "model.onnx").exists() and not (folder / "program.json").exists():
             raise CimcError(f"{folder} has no program for arrays", "run its model.onnx in ONNX Runtime: --engine onnx")
-        record = read_record(folder / "program.json")
+        record = read_record(folder, "program.json")
         del record["format"]
         with reading(folder / "program.json"):
             plan = Plan.model_validate(record)
-        with reading(folder / "program.safetensors"):
-            program = cls(plan, load_file(folder / "program.safetensors"))
+        program = cls(plan, read_tensors(folder, "program.safetensors")[0])
         with reading(folder / "program.json"):
             program.check()
         return program
 
     def write(self, folder: Path) -> None:
         write_record(folder / "program.json", self.plan.model_dump(mode="json"))
-        save_file(
-            {key: np.ascontiguousarray(each) for key, each in self.tensors.items()}, folder / "program.safetensors"
-        )
+        (folder / "program.safetensors").write_bytes(tensor_bytes(self.tensors))
 
     def tiles(self) -> dict[str, list[tuple[int, TileRecord]]]:
         """Each layer's tiles, with their arrays."""
@@ -145,19 +141,23 @@ class Program:
             for one, other in combinations(array.tiles, 2):
                 if one.overlaps(other):
                     raise ValueError(f"two tiles of array {array.index} overlap")
-                if target.array.gain_scope == "array" and (one.dac_level, one.adc_level) != (
-                    other.dac_level,
-                    other.adc_level,
-                ):
+                differ = (one.dac_level, one.adc_level) != (other.dac_level, other.adc_level)
+                if differ and target.array.gain_scope == "array":
                     raise ValueError(f"the tiles of array {array.index} do not share its gains")
         for key, tiles in self.tiles().items():
             layer = self.plan.layers[key]
-            covered: np.ndarray = np.zeros(self.rescale(layer.rescale).multiplier.shape, int)
+            rescale = self.rescale(layer.rescale)
+            if {rescale.multiplier.shape[1:], rescale.offset.shape, rescale.shift.shape} != {(layer.columns,)}:
+                raise ValueError(f"the rescale of {layer.name} does not have one entry a column")
+            covered: np.ndarray = np.zeros(rescale.multiplier.shape, int)
             for index, tile in tiles:
                 cells = self.tensors[tile.cells]
                 fits = (
                     cells.shape == (tile.rows, tile.columns)
                     and -target.cell.largest <= cells.min() <= cells.max() <= target.cell.largest
+                    and tile.column + tile.columns <= layer.columns
+                    and tile.cell == tile.part % target.cells(layer.weight_bits)
+                    and tile.rows % tile.groups == tile.columns % tile.groups == 0
                     and tile.row + tile.rows <= layer.rows * layer.window.groups
                     and tile.array_row + tile.rows * tile.copies <= target.array.rows
                     and tile.array_column + tile.columns <= target.array.columns
@@ -167,5 +167,5 @@ class Program:
                 if not fits:
                     raise ValueError(f"array {index} cannot hold its tile of {layer.name}")
                 covered[tile.part, tile.column : tile.column + tile.columns] += 1
-            if covered.shape[1] != layer.columns or (covered != 1).any():
+            if (covered != 1).any():
                 raise ValueError(f"the tiles of {layer.name} do not cover it")

@@ -15,7 +15,7 @@ from cimc.kernels.patches import Patches, code_type, patches_of
 from cimc.runtime.device import Device, Simulator
 from cimc.runtime.flow import Flow
 from cimc.runtime.guard import TIMEOUT, Guarded
-from cimc.runtime.host import read_model
+from cimc.runtime.onnx_file import read_model
 from cimc.runtime.program import Program
 from cimc.target import age_in_seconds
 
@@ -36,7 +36,7 @@ def load(
     folder = Path(folder)
     if device and age is not None:
         raise CimcError("a driver's chip has the age that it has", "leave out the age, or use the torch engine")
-    program, model = Program.read(folder), read_model(folder / "model.onnx")
+    program, model = Program.read(folder), read_model(folder)
     with reading(folder / "model.onnx"):
         session = Session(program, model)
     session.attach(Guarded(device, timeout) if device else Simulator(program.plan.target, seed, age_in_seconds(age)))

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
-from cimc.formats import reading
+from cimc.formats import read_tensors, reading, tensor_bytes
 from cimc.kernels.patches import code_type
 from cimc.runtime.device import Device, Simulator
 from cimc.runtime.guard import TIMEOUT, Guarded
@@ -26,7 +25,7 @@ def write_vectors(program: Program, folder: Path) -> None:
             codes = tensors[_inputs_key(layer, tile)] = _inputs(tile.rows, layer.input_bits, layer.signed)
             device.program(array, tile, program.tensors[tile.cells])
             tensors[tile.cells] = device.multiply(array, tile, codes, layer.input_bits, layer.signed)
-    save_file(tensors, folder / FILE)
+    (folder / FILE).write_bytes(tensor_bytes(tensors))
 
 
 def verify(
@@ -40,8 +39,8 @@ def verify(
     program = Program.read(folder)
     guarded = Guarded(device or Simulator(program.plan.target), timeout)
     tiles = [(array, tile, program.plan.layers[tile.layer]) for array in program.plan.arrays for tile in array.tiles]
+    stored = read_tensors(folder, FILE)[0]
     with reading(folder / FILE):
-        stored = load_file(folder / FILE)
         cases = [(stored[_inputs_key(layer, tile)], stored[tile.cells]) for _, tile, layer in tiles]
     for array, tile, _ in tiles:
         guarded.program(array.index, tile, program.tensors[tile.cells])

@@ -2,38 +2,50 @@
 
 import importlib.util
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from safetensors.torch import save
+import torch
 from torch import Tensor
 
-from cimc.errors import CimcError
-from cimc.formats import FORMAT, reading
+from cimc.files import replacing_file
+from cimc.formats import FORMAT, check_inside, checked_format, read_tensors, reading, stored, tensor_bytes
+
+FOLDER = "training"
+FILES = CHECKPOINT, LOG, _EVENTS = [
+    f"{FOLDER}/{name}" for name in ("checkpoint.safetensors", "log.jsonl", "tensorboard")
+]
+_RECORD = "cimc.checkpoint"
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.checkpoint = folder, folder / "checkpoint.safetensors"
+    def __init__(self, build: Path) -> None:
+        self.build, self.checkpoint = build, build / CHECKPOINT
+        check_inside(build, _EVENTS)
 
     def load(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         if not self.checkpoint.exists():
             return None
-        with reading(self.checkpoint), safe_open(self.checkpoint, "pt") as file:
-            record = json.loads(file.metadata()["cimc.checkpoint"])
-            if record["format"] != FORMAT:
-                raise CimcError(
-                    f"{self.checkpoint} has format {record['format']}, and this cimc reads {FORMAT}", "upgrade cimc"
-                )
-            return record, {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        arrays, notes = read_tensors(self.build, CHECKPOINT)
+        with reading(self.checkpoint):
+            record = checked_format(json.loads(notes[_RECORD]), self.checkpoint)
+            return record, {key: torch.tensor(each) for key, each in arrays.items()}
 
     def save(self, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Write the checkpoint, and then the log as of that checkpoint."""
-        plain = {key: each.detach().cpu().contiguous().clone() for key, each in tensors.items()}
-        self._replace(self.checkpoint, save(plain, {"cimc.checkpoint": json.dumps({"format": FORMAT} | record)}))
-        self._replace(self.folder / "log.jsonl", "".join(json.dumps(each) + "\n" for each in record["log"]).encode())
+        arrays = {key: each.numpy(force=True) for key, each in tensors.items()}
+        checkpoint = tensor_bytes(arrays, {_RECORD: json.dumps({"format": FORMAT} | record)})
+        log = "".join(json.dumps(each) + "\n" for each in record["log"]).encode()
+        for name, content in ((CHECKPOINT, checkpoint), (LOG, log)):
+            with replacing_file(self.build / name, "free some space, and go on with --resume") as file:
+                file.write(content)
+
+    def entries(self) -> list[dict[str, Any]]:
+        """Those of the log."""
+        if not (self.build / LOG).exists():
+            return []
+        with reading(path := stored(self.build, LOG)):
+            return list(map(json.loads, path.read_text(encoding="utf-8-sig").splitlines()))
 
     def plot(self, entry: dict[str, Any], step: int) -> None:
         """Add an epoch's numbers to TensorBoard, where that is installed."""
@@ -41,7 +53,7 @@ class Journal:
             return
         from torch.utils.tensorboard import SummaryWriter
 
-        with SummaryWriter(str(self.folder / "tensorboard")) as writer:
+        with SummaryWriter(str(self.build / _EVENTS)) as writer:
             numbers = list(entry.items())
             numbers += [(f"{key}/{layer['name']}", value) for layer in entry["layers"] for key, value in layer.items()]
             for tag, value in numbers:
@@ -49,17 +61,3 @@ class Journal:
                     writer.add_scalar(tag, sum(value) / len(value), step)
                 elif isinstance(value, int | float):
                     writer.add_scalar(tag, value, step)
-
-    def _replace(self, path: Path, content: bytes) -> None:
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError as error:
-            raise CimcError(
-                f"cannot write {path}: {error.strerror}", "free some space, and go on with --resume"
-            ) from error
