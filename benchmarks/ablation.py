@@ -24,7 +24,8 @@ study = Study(__doc__, ["4", "3"])
 chip = find_backend("chipA").target
 for bits in study.options.only:
     target = chip.model_copy(update={"adc": chip.adc.model_copy(update={"bits": int(bits)})})
-    start, plain = study.compile(target), study.compile(target, reconstruct=False)
+    start = study.compile(target)
+    plain = study.compile(target, reconstruct=False)
     for seed in range(study.options.seeds):
         study.record(f"{bits}-bit ADC, no training, no reconstruction", **study.score(plain, seed))
         study.record(f"{bits}-bit ADC, no training", **study.score(start, seed))

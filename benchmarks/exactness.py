@@ -21,8 +21,10 @@ options = parser.parse_args()
 keep_freed_memory()
 
 model = cimc.load(options.build)
-data, names = cimc.read_data(model, options.data), [spec.name for spec in model.signature.inputs]
-runtime, stock = cimc.runtime.load(options.build), onnxruntime.InferenceSession(options.build / "model.onnx")
+data = cimc.read_data(model, options.data)
+names = [spec.name for spec in model.signature.inputs]
+runtime = cimc.runtime.load(options.build)
+stock = onnxruntime.InferenceSession(options.build / "model.onnx")
 compared, differing = 0, {"runtime": 0, "ONNX Runtime": 0}
 for first in range(0, len(data), 25):
     batch = data.batch(np.arange(first, min(first + 25, len(data))))[0]

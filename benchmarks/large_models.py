@@ -31,7 +31,8 @@ for name in sys.argv[1:] or MODELS:
     model = compile_source(source, "chipB")
     with tempfile.TemporaryDirectory() as folder:
         summary = cimc.export(model, folder)
-        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         torch.manual_seed(1)
         batch = model.signature.flatten(*example_call(source.module, source.inputs, None))
         found = distances(model, Path(folder), batch)

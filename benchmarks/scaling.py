@@ -30,7 +30,8 @@ def measured(work):
 
 
 def step(rows=None, input_bits=None):
-    model, x = ResNet20(), torch.randn(128, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+    model = ResNet20()
+    x = torch.randn(128, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     if rows:
         chip = find_backend("chipA").target
         target = chip.model_copy(update={"array": chip.array.model_copy(update={"rows": rows})})

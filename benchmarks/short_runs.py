@@ -35,7 +35,9 @@ class Study:
         with tempfile.TemporaryDirectory() as folder:
             cimc.zoo.save("resnet20", Path(folder) / "model.pt")
             source = open_source(f"{folder}/model.pt", data=[self.options.data])
-        self.module, self.data, self.rows = source.module, source.data, defaultdict(list)
+        self.module = source.module
+        self.data = source.data
+        self.rows = defaultdict(list)
         self.batches = Draws(lambda: self.data.batch(torch.randint(len(self.data) - HELD_OUT, (BATCH,)).numpy()), EPOCH)
         (x,), self.labels = self.data.batch(np.arange(len(self.data) - HELD_OUT, len(self.data)))
         turn, zoom = torch.rand(2, len(x), generator=torch.Generator().manual_seed(0))

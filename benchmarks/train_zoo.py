@@ -57,7 +57,8 @@ def main() -> None:
             for split, (x, y) in splits.items()
         }
         torch.manual_seed(0)
-        model, file = zoo.architectures()[entry.name](), options.output / f"{entry.name}.safetensors"
+        model = zoo.architectures()[entry.name]()
+        file = options.output / f"{entry.name}.safetensors"
         if not options.score_only:
             start = time.perf_counter()
             train(model, *tensors["train"], EPOCHS[entry.name])

@@ -63,7 +63,10 @@ def bench(
 
 def torch_loop(layer: ArrayLayer, x: Tensor) -> Work:
     """The layer's arithmetic as plain torch operators, pulse by pulse and tile by tile: [position, column]."""
-    arrays, window, adc, source = layer.arrays(), layer.window, layer.target.adc, layer.source
+    arrays = layer.arrays()
+    window = layer.window
+    adc = layer.target.adc
+    source = layer.source
     if any(tile.zero for tile in arrays.tiles):
         raise CimcError("the torch loop has no offset-coded cells", "benchmark a target with differential ones")
     units = torch.from_numpy(layer.units(arrays.tiles)).float().to(x.device)
@@ -183,17 +186,14 @@ def _in_aihwkit(module: nn.Module, model: CompiledModel) -> nn.Module | None:
     from aihwkit_lightning.nn.conversion import convert_to_analog
     from aihwkit_lightning.simulator import configs
 
-    target, config = model.graph.analog_target(), configs.TorchInferenceRPUConfig()
+    target = model.graph.analog_target()
+    config = configs.TorchInferenceRPUConfig()
     config.mapping.max_input_size = target.array.rows
-    config.forward.inp_res, config.forward.out_res = (
-        2 ** (target.precision.input_bits.low or 8) - 2,
-        2**target.adc.bits - 2,
-    )
+    config.forward.inp_res = 2 ** (target.precision.input_bits.low or 8) - 2
+    config.forward.out_res = 2**target.adc.bits - 2
     config.forward.out_bound, config.forward.out_noise = 12, 0.01
-    config.modifier.noise_type, config.modifier.std_dev = (
-        configs.WeightNoiseInjectionType.ADD_NORMAL_PER_CHANNEL,
-        target.noise.programming,
-    )
+    config.modifier.noise_type = configs.WeightNoiseInjectionType.ADD_NORMAL_PER_CHANNEL
+    config.modifier.std_dev = target.noise.programming
     config.clip.type, config.pre_post.input_range.enable = configs.WeightClipType.LAYER_GAUSSIAN_PER_CHANNEL, True
     config.pre_post.input_range.init_from_data = 1
     twin: Any = nn.Sequential(copy.deepcopy(module))

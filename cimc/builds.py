@@ -63,7 +63,8 @@ def load_build(folder: str | Path) -> CompiledModel:
     for name in ("graph", "float"):
         with reading(path := stored(folder, f"{name}.safetensors")):
             content = path.read_bytes()
-            tensors[name], sums[name] = {key: each.clone() for key, each in load(content).items()}, zlib.crc32(content)
+            tensors[name] = {key: each.clone() for key, each in load(content).items()}
+            sums[name] = zlib.crc32(content)
     with reading(folder / "graph.json"):
         for name in (each for each in sums if sums[each] != record[each]["crc32"]):
             raise CimcError(
@@ -71,10 +72,8 @@ def load_build(folder: str | Path) -> CompiledModel:
             )
         target = target_from(record["target"], str(folder / "graph.json"))
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
-        signature, provenance = (
-            Signature.model_validate(record["signature"]),
-            Provenance.model_validate(record["provenance"]),
-        )
+        signature = Signature.model_validate(record["signature"])
+        provenance = Provenance.model_validate(record["provenance"])
         if record.get("crc32") not in (None, _checksum(record)):
             raise ValueError("its checksum is wrong")
     return CompiledModel(graph, reference, signature, provenance)

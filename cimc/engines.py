@@ -65,7 +65,8 @@ def distances(model: CompiledModel, folder: Path, batch: Batch) -> dict[str, flo
         return torch.cat([each.double().flatten() for each in run(batch)])
 
     with engine(model, "torch") as run:
-        ours, found = flat(run), {"float": flat(on_graph(model, model.reference))}
+        ours = flat(run)
+        found = {"float": flat(on_graph(model, model.reference))}
     names: list[EngineName] = ["runtime", "onnx"] if (folder / "program.json").exists() else ["onnx"]
     for name in names:
         with engine(model, name, folder) as run:

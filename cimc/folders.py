@@ -47,7 +47,8 @@ def _carry_over(old: Path, fresh: Path, owned: Collection[str]) -> None:
     for entry in old.iterdir():
         if entry.name in owned:
             continue
-        twin, is_folder = fresh / entry.name, entry.is_dir() and not entry.is_symlink()
+        twin = fresh / entry.name
+        is_folder = entry.is_dir() and not entry.is_symlink()
         if twin.exists() and not (is_folder and twin.is_dir()):
             raise CimcError(
                 f"{entry} is in the way, and cimc did not write it", "move it, or choose another folder with -o"

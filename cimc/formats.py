@@ -76,7 +76,8 @@ def tensor_bytes(tensors: Mapping[str, np.ndarray], notes: Mapping[str, str] = {
 def read_tensors(build: Path, name: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The tensors and the notes of a safetensors file. One without a checksum is taken as it is."""
     with reading(path := stored(build, name)), safe_open(path, "np") as file:
-        tensors, notes = {key: file.get_tensor(key) for key in list(file.keys())}, file.metadata() or {}
+        tensors = {key: file.get_tensor(key) for key in list(file.keys())}
+        notes = file.metadata() or {}
         if notes.pop(_CHECKSUM, None) not in (None, _checksum(tensors, notes)):
             raise ValueError("its checksum is wrong")
     return tensors, notes

@@ -27,11 +27,14 @@ def mvm(
     chip = find_backend(target).target
     if not isinstance(chip, AnalogTarget):
         raise CimcError(f"{chip.name} has no arrays", "give an analog target")
-    inputs, weights = _codes(x, "x", input_bits, signed), _codes(w, "w", weight_bits, True)
+    inputs = _codes(x, "x", input_bits, signed)
+    weights = _codes(w, "w", weight_bits, True)
     if inputs.shape[1] != weights.shape[1] or not weights.size:
         raise CimcError(f"x is {list(inputs.shape)} and w is {list(weights.shape)}", "give x as [M, K] and w as [N, K]")
-    dac, adc = _level(dac_level, chip.dac.levels, "dac_level"), _level(adc_level, chip.adc.levels, "adc_level")
-    (columns, rows), cells = weights.shape, split_cells(weights, weight_bits, chip)
+    dac = _level(dac_level, chip.dac.levels, "dac_level")
+    adc = _level(adc_level, chip.adc.levels, "adc_level")
+    columns, rows = weights.shape
+    cells = split_cells(weights, weight_bits, chip)
     blocks = blocks_of(rows, columns, 1, chip)
     if 2 * chip.largest_accumulator(input_bits, signed, weight_bits) * (blocks[-1].row_tile + 1) >= 2**31:
         raise CimcError(f"at these widths, {rows} rows could overflow a 32-bit accumulator", "use narrower widths")

@@ -60,7 +60,8 @@ def cost_lines(cost: Mapping[str, Any]) -> dict[str, str]:
 def _layer(layer: Layer) -> dict[str, Any]:
     tiles, cells = [], 1
     if isinstance(layer, ArrayLayer):
-        tiles, cells = layer.tiles(), layer.target.array.rows * layer.target.array.columns
+        tiles = layer.tiles()
+        cells = layer.target.array.rows * layer.target.array.columns
     used = sum(min(tile.block.rows, layer.rows) * tile.block.columns * tile.copies for tile in tiles)
     return {
         "name": layer.name,

@@ -53,11 +53,13 @@ def sweep(
     """One row for each combination of values. Each is calibrated again, on the inputs of `calibration` or `data`."""
     limits.SWEEP.check(math.prod(map(len, vary.values())), "the sweep")
     points = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
-    targets, rows = [_changed(model.graph.target, point) for point in points], []
+    targets = [_changed(model.graph.target, point) for point in points]
+    rows = []
     for point, target in track(zip(points, targets, strict=True), "points", len(points)):
         with own_randomness(0):
             other = retargeted(model, target, data if calibration is None else calibration)
-        scores, facts = evaluate(other, data, trials, track=track), summary(other)
+        scores = evaluate(other, data, trials, track=track)
+        facts = summary(other)
         rows.append(
             point
             | {key: scores[key] for key in ("metric", "float", "noise_free", "mean", "std")}
@@ -101,11 +103,9 @@ def _plan_again(graph: Graph, old: Target) -> None:
     for layer in layers:
         check_pins(layer.name, layer.pins, graph.target)
         for name in ("input_bits", "weight_bits"):
-            before, now, bits = (
-                getattr(old.precision, name),
-                getattr(graph.target.precision, name),
-                getattr(layer, name),
-            )
+            before = getattr(old.precision, name)
+            now = getattr(graph.target.precision, name)
+            bits = getattr(layer, name)
             kinds = (
                 ["max"]
                 if layer in (layers[0], layers[-1])

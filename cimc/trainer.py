@@ -136,7 +136,8 @@ class _Keeper:
 def _with_options(recipe: Recipe, epochs: float | None, stages: Sequence[str] | None, seed: int | None) -> Recipe:
     changes: dict[str, Any] = {key: value for key, value in (("epochs", epochs), ("seed", seed)) if value is not None}
     if stages is not None:
-        stages, shares = [stages] if isinstance(stages, str) else stages, recipe.stages.model_dump()
+        stages = [stages] if isinstance(stages, str) else stages
+        shares = recipe.stages.model_dump()
         for name in stages:
             if name not in shares:
                 raise CimcError(f"there is no stage {name}", suggest(name, Stages.model_fields))

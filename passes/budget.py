@@ -70,7 +70,9 @@ class _Search:
     """Starts from the widest widths, and takes one cut at a time."""
 
     def __init__(self, budget: Budget, graph: Graph, context: Context) -> None:
-        self.budget, self.target, self.layers = budget, graph.analog_target(), planned_layers(graph)
+        self.budget = budget
+        self.target = graph.analog_target()
+        self.layers = planned_layers(graph)
         self.sources = {layer: first_input(node) for node, layer in graph.calls(Layer)}
         self.harm, self.signed = _harm(graph, self.layers, self.sources, context)
         self.members: dict[Choice, list[Layer]] = {}
@@ -125,7 +127,9 @@ class _Search:
 
     def _cuts(self, choice: Choice) -> list[tuple[float, int, Choice]]:
         """Each narrower width that saves something, with its harm for each unit saved."""
-        now, before, found = self.widths[choice], self.cost(self.members[choice]), []
+        now = self.widths[choice]
+        before = self.cost(self.members[choice])
+        found = []
         for bits in range(LEAST_BITS, now):
             self._give(choice, bits)
             if (saved := before - self.cost(self.members[choice])) > 0:

@@ -49,8 +49,10 @@ class FakeQuant(Pass):
 
 
 def _quantize_input(graph: Graph, sharing: list[tuple[fx.Node, Layer]]) -> None:
-    nodes, layers = [node for node, _ in sharing], [layer for _, layer in sharing]
-    value, bits = first_input(nodes[0]), max(layer.input_bits or 0 for layer in layers)
+    nodes = [node for node, _ in sharing]
+    layers = [layer for _, layer in sharing]
+    value = first_input(nodes[0])
+    bits = max(layer.input_bits or 0 for layer in layers)
     path = [value]
     while commutes_with_rounding(graph, path[-1]):
         path.append(first_input(path[-1]))

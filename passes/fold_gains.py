@@ -58,7 +58,8 @@ def _folded(graph: Graph, node: fx.Node, fixed: FixedPoint, erased: set[fx.Node]
         return node
     if node.op == "output" or not node.all_input_nodes or first_input(node) not in fixed:
         return node
-    norm, quantizer = graph.op_of(node, BatchNorm), graph.op_of(node, Quantizer)
+    norm = graph.op_of(node, BatchNorm)
+    quantizer = graph.op_of(node, Quantizer)
     if norm or quantizer:
         quantizer = quantizer or _absorb(graph, node, Quantizer, erased)
         rescale = Rescale(graph.op(node).name, widths, norm, quantizer, input_fraction_bits=0)

@@ -92,7 +92,8 @@ class _Rewrite:
     def convolution(self, given: dict[str, Any], transposed: bool) -> fx.Node:
         x, kernel = given["input"], given["weight"].meta["shape"][2:]
         rank, unbatched = len(kernel), len(x.meta["shape"]) == len(kernel) + 1
-        stride, dilation = _each_axis(given["stride"], rank), _each_axis(given["dilation"], rank)
+        stride = _each_axis(given["stride"], rank)
+        dilation = _each_axis(given["dilation"], rank)
         reach = [gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
         named = {"same": [each // 2 for each in reach], "valid": [0]}
         padding = _each_axis(named[given["padding"]] if isinstance(given["padding"], str) else given["padding"], rank)

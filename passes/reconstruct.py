@@ -61,7 +61,8 @@ class _Reconstruction(Sweep):
             return
         groups, filters = layer.window.groups, layer.filters()
         x, unseen = _in_blocks(x.transpose(0, 1)).tensor_split([3 * len(x) // 4], 2)
-        weights, largest = _in_blocks(filters.reshape(groups, -1, layer.rows)), quantizer.codes[1]
+        weights = _in_blocks(filters.reshape(groups, -1, layer.rows))
+        largest = quantizer.codes[1]
         moments = x.mT @ x / x.shape[2]
         power = moments.diagonal(0, -1, -2).sum((1, 2))
         if not power.all():

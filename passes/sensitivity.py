@@ -35,7 +35,8 @@ class Sensitivity(Pass):
     refusal: Callable[[Layer], str | None] = lambda layer: None  # why the chip cannot take a layer
 
     def run(self, graph: Graph, context: Context) -> None:
-        layers, precision = [layer for _, layer in graph.calls(Layer)], graph.target.precision
+        layers = [layer for _, layer in graph.calls(Layer)]
+        precision = graph.target.precision
         for name in ("input_bits", "weight_bits"):
             if getattr(self, name) is not None:
                 check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)

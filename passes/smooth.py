@@ -99,7 +99,8 @@ class _Smoothing(Sweep):
 
     def _fit(self, quantizer: Quantizer, layers: list[Layer], rows: list[Tensor], afresh: bool) -> None:
         """Choose the factors for inputs [position, channel], and the steps too if those change or with `afresh`."""
-        positions, factors = sum(map(len, rows)), quantizer.get_buffer("factors")
+        positions = sum(map(len, rows))
+        factors = quantizer.get_buffer("factors")
         peaks = torch.stack([each.amax(0).maximum(-each.amin(0) * quantizer.signed) for each in rows]).amax(0)
         # An odd stride does not fall into step with a picture's width.
         sample = torch.cat([each[:: positions * len(peaks) // _SAMPLED_ELEMENTS | 1] for each in rows])

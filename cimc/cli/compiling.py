@@ -139,7 +139,8 @@ def _show(summary: dict[str, Any]) -> None:
         for each in layers
     ]
     show_table(["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies", "array use"], rows)
-    placed, chips = sum(each["placed"] == "array" for each in layers), summary["chips"]
+    placed = sum(each["placed"] == "array" for each in layers)
+    chips = summary["chips"]
     use = f"; {summary['arrays']} arrays on {chips} chip{'s' * (chips > 1)}, {summary['array_use']:.0%} used" * bool(
         chips
     )

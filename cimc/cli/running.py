@@ -76,7 +76,8 @@ def run_command(
 
     with working() as track:
         model = cimc.load(build).to(available_device(device))
-        names, several = model.signature.output_names(), output.suffix.lower() == ".npz"
+        names = model.signature.output_names()
+        several = output.suffix.lower() == ".npz"
         if len(names) > 1 and not several:
             raise CimcError(
                 f"the model has several outputs: {', '.join(names)}", "give --output a name that ends in .npz"

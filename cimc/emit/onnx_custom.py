@@ -28,7 +28,9 @@ class _Writer:
     """Codes travel as whole float32 numbers, and fixed-point values in real units, which float32 holds exactly."""
 
     def __init__(self, model: CompiledModel, program: Program) -> None:
-        self.graph, self.program, self.tiles = model.graph, program, program.tiles()
+        self.graph = model.graph
+        self.program = program
+        self.tiles = program.tiles()
         self.functions: dict[bytes, onnx.FunctionProto] = {}
         self.ranks = {node.target: len(node.meta.get("shape", ())) for node in self.graph.fx.nodes}
 
@@ -69,15 +71,14 @@ class _Writer:
 
     def _product(self, op: Builder, key: str, codes: str) -> str:
         target, layer = self.program.plan.target, self.program.plan.layers[key]
-        tiles, count, groups = (
-            [tile for _, tile in self.tiles[key]],
-            target.cells(layer.weight_bits),
-            layer.window.groups,
-        )
+        tiles = [tile for _, tile in self.tiles[key]]
+        count = target.cells(layer.weight_bits)
+        groups = layer.window.groups
         cells = np.zeros((count, layer.columns, layer.rows), self.program.tensors[tiles[0].cells].dtype)
         tables = np.zeros((3, max(tile.part for tile in tiles) + 1, layer.columns), np.int32)
         for tile in tiles:
-            columns, first = slice(tile.column, tile.column + tile.columns), tile.row % layer.rows
+            columns = slice(tile.column, tile.column + tile.columns)
+            first = tile.row % layer.rows
             cells[tile.cell, columns, first : first + tile.rows] = diagonal(
                 self.program.tensors[tile.cells].T, tile.groups
             )

@@ -44,7 +44,8 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     `cells` is [group, row, cell × column], and the three tables are [row tile, group, 1, cell × column].
     """
     groups, cells = layer.window.groups, target.cells(layer.weight_bits)
-    places, dac_levels = target.conversion_places(layer.input_bits, layer.signed), {tile.dac_level for tile in tiles}
+    places = target.conversion_places(layer.input_bits, layer.signed)
+    dac_levels = {tile.dac_level for tile in tiles}
     heights = list(
         {tile.part // cells: min(tile.rows, layer.rows) for tile in sorted(tiles, key=lambda each: each.part)}.values()
     )
@@ -99,7 +100,8 @@ def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | N
     if not rank:
         return op.Reshape(codes, [1, -1, channels]), None, op.Shape(codes, end=-1)
     padded = op.Pad(op.Transpose(codes, perm=[0, *range(2, rank + 2), 1]), [0, *window.padding, 0] * 2)
-    index, sizes = op.named(np.zeros((1, 1, 1, 1), np.int64)), [op.Shape(padded, end=1)]
+    index = op.named(np.zeros((1, 1, 1, 1), np.int64))
+    sizes = [op.Shape(padded, end=1)]
     for axis, (taps, stride, gap) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
         size = op.Gather(op.Shape(padded), axis + 1)
         starts = op.Range(0, op.Sub(size, gap * (taps - 1)), stride)
@@ -134,10 +136,8 @@ def _tile_sums(
     # On AVX2, ONNX Runtime's byte product saturates above 128.
     narrow = table.max() + zero <= 128 and target.cell.bits < 8
     pulses = op.Gather((table + zero).astype(np.uint8) if narrow else table.astype(np.float64), codes, axis=1)
-    rows, cells = (
-        _rows(op, pulses, index, layer, heights),
-        ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)],
-    )
+    rows = _rows(op, pulses, index, layer, heights)
+    cells = ["cells" if narrow else op.Cast("cells", to=TensorProto.DOUBLE)]
     if len(heights) > 1:
         cells = op.Split(cells[0], heights, axis=1, outputs=len(heights))
     sums = []

@@ -70,7 +70,8 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
 
 def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
     """A bounded sample: drawn at random from a data set, and from the start of an iterable."""
-    specs, affordable = signature.inputs, _CALIBRATION_MACS / max(signature.macs, 1)
+    specs = signature.inputs
+    affordable = _CALIBRATION_MACS / max(signature.macs, 1)
     size = batch_size(specs, min(64, math.ceil(affordable / 4)))
     wanted = max(size, min(_CALIBRATION_SAMPLES, _CALIBRATION_ELEMENTS // _elements(specs)))
     order = None

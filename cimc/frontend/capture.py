@@ -183,7 +183,8 @@ def _graph_of(program: ExportedProgram, target: Target) -> Graph:
         elif node.op == "placeholder" and inputs[node.name].kind == InputKind.USER_INPUT:
             copies[node] = graph.fx.placeholder(f"x{sum(each.op == 'placeholder' for each in copies.values())}")
         elif node.op == "placeholder":
-            path, tensor = str(inputs[node.name].target), state[inputs[node.name].target]
+            path = str(inputs[node.name].target)
+            tensor = state[inputs[node.name].target]
             tensor = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
             copies[node] = graph.fx.create_node("get_attr", graph.add_tensor(_user_path(path), tensor))
             copies[node].meta = {"origin": _user_path(path)}
@@ -194,10 +195,8 @@ def _graph_of(program: ExportedProgram, target: Target) -> Graph:
             if base_name(node.target) == "scaled_dot_product_attention" and arguments(node)["dropout_p"]:
                 given = arguments(copies[node])
                 copies[node].meta["dropout"] = given.pop("dropout_p")
-                copies[node].args, copies[node].kwargs = (
-                    tuple(given.pop(name) for name in ("query", "key", "value")),
-                    given,
-                )
+                copies[node].args = tuple(given.pop(name) for name in ("query", "key", "value"))
+                copies[node].kwargs = given
     graph.prune()
     return graph
 

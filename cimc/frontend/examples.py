@@ -31,7 +31,8 @@ def example_call(module: nn.Module, shapes: Any, data: Dataset | None) -> tuple[
                 "give it with --input-shape, such as --input-shape 1,3,32,32, or pass --data",
             )
         tensors = tuple(_made_up(module, spec) for spec in specs)
-    names, parameters = [spec.name for spec in specs or ()], inspect.signature(module.forward).parameters
+    names = [spec.name for spec in specs or ()]
+    parameters = inspect.signature(module.forward).parameters
     return ((), dict(zip(names, tensors, strict=True))) if set(names) <= set(parameters) else (tensors, {})
 
 

@@ -61,8 +61,11 @@ def _tensors(folder: zipfile.Path, kind: str) -> dict[str, torch.Tensor]:
             raise Unsupported(f"the pickled object {name}")
         key = json.dumps(entry)  # equal for the names of a tied weight
         if key not in shared:
-            meta, content = entry["tensor_meta"], bytearray((folder / entry["path_name"]).read_bytes())
-            sizes, strides, dtype = [*map(_size, meta["sizes"])], [*map(_size, meta["strides"])], DTYPES[meta["dtype"]]
+            meta = entry["tensor_meta"]
+            content = bytearray((folder / entry["path_name"]).read_bytes())
+            sizes = [*map(_size, meta["sizes"])]
+            strides = [*map(_size, meta["strides"])]
+            dtype = DTYPES[meta["dtype"]]
             total += math.prod(sizes)
             limits.PARAMETERS.check(total, "the archive")
             if content:

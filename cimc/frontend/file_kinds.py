@@ -56,7 +56,8 @@ def identify(path: Path) -> Kind:
 def _identify_zip(path: Path) -> Kind:
     try:
         with zipfile.ZipFile(path) as archive:
-            names, unpacked = archive.namelist(), sum(each.file_size for each in archive.infolist())
+            names = archive.namelist()
+            unpacked = sum(each.file_size for each in archive.infolist())
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return Kind.TRUNCATED
     if all(name.endswith(".npy") for name in names):

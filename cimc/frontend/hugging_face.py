@@ -62,7 +62,8 @@ def make_capturable(module: nn.Module) -> None:
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
@@ -177,7 +178,8 @@ def _resize(processor: dict[str, Any]) -> Resize | None:
     def square(size: Any) -> tuple[int, int]:
         return (size, size) if isinstance(size, int) else size
 
-    size, resample = read(processor.get("size")), processor.get("resample", 2)
+    size = read(processor.get("size"))
+    resample = processor.get("resample", 2)
     if size is None or not processor.get("do_resize", True):
         return None
     if processor.get("crop_pct") and isinstance(size, int) and size < 384:  # ConvNeXt's rule, which ResNet shares

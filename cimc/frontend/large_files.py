@@ -35,7 +35,8 @@ def load_numpy(path: Path) -> np.ndarray | dict[str, np.ndarray]:
 
 def room_for(shape: tuple[int, ...], dtype: np.dtype | type) -> np.ndarray:
     """An empty array; a large one lies in a temporary file."""
-    size, folder = math.prod(shape) * np.dtype(dtype).itemsize, tempfile.gettempdir()
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    folder = tempfile.gettempdir()
     if size < LARGE:
         return np.empty(shape, dtype)
     if size > shutil.disk_usage(folder).free:  # writing to a mapped file on a full disk would kill the process

@@ -12,7 +12,8 @@ def listed_pictures(folder: Path, classes: Sequence[str]) -> list[tuple[Path, in
     table = next((each for each in sorted(folder.glob("*")) if each.name.lower() in ("labels.tsv", "labels.csv")), None)
     if table is None:
         return None
-    numbers, found = {name.casefold(): number for number, name in enumerate(classes)}, []
+    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    found = []
     for row in read_rows(table, [("file",), ("filename",), ("path",), ("image",)]):
         file = folder / row.texts[0].strip().replace("\\", "/")
         if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):

@@ -34,7 +34,8 @@ def parse_input_shapes(texts: Sequence[str]) -> tuple[InputSpec, ...]:
 def _parse(text: str) -> InputSpec:
     name, _, rest = text.rpartition("=")
     sizes, _, dtype = rest.partition(":")
-    name, dtype = name.strip() or "x", dtype.strip().lower().removeprefix("torch.") or "float32"
+    name = name.strip() or "x"
+    dtype = dtype.strip().lower().removeprefix("torch.") or "float32"
     parts = re.split(r"\s*[,xX×]\s*|\s+", sizes.strip(" ()[],"))
     if not name.isidentifier() or not all(part.isdecimal() and int(part) > 0 for part in parts):
         raise CimcError(f"cannot read --input-shape {text}", _FORMS)

@@ -17,10 +17,12 @@ def counts(
     layer: Layer, target: AnalogTarget, input_bits: int, signed: bool, tiles: list[tuple[int, int]]
 ) -> dict[str, float]:
     """For one sample, where each of the layer's tiles drives some rows, copies included, and reads some columns."""
-    positions, cost = layer.macs // (layer.rows * layer.columns), target.cost
+    positions = layer.macs // (layer.rows * layer.columns)
+    cost = target.cost
     pulses = positions * len(target.pulse_places(input_bits, signed))
     conversions = positions * len(target.conversion_places(input_bits, signed)) * sum(columns for _, columns in tiles)
-    reads, drives = pulses * len(tiles), pulses * sum(rows for rows, _ in tiles)
+    reads = pulses * len(tiles)
+    drives = pulses * sum(rows for rows, _ in tiles)
     return {
         "conversions": conversions,
         "array_reads": reads,
@@ -44,7 +46,9 @@ def estimate(graph: Graph) -> tuple[dict[fx.Node, dict[str, float]], dict[str, A
             "latency_ns": own["latency_ns"] * max(turns.values(), default=1),
             "area_mm2": len(turns) * target.cost.array_mm2,
         }
-    needs, finish, crossings = dependencies(graph), dict[fx.Node, float](), 0
+    needs = dependencies(graph)
+    finish = dict[fx.Node, float]()
+    crossings = 0
     chips = {
         node: {each.array // target.array.per_chip for each in places[layer]} for node, layer in graph.calls(ArrayLayer)
     }

@@ -69,7 +69,8 @@ def _unrounded(graph: Graph, reference: Graph | None, node: fx.Node, args: tuple
 
 
 def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: list[Tensor]) -> dict[str, Any]:
-    x, rng = torch.cat([each for each in inputs if each.shape[1:] == inputs[0].shape[1:]]), np.random.default_rng(0)
+    x = torch.cat([each for each in inputs if each.shape[1:] == inputs[0].shape[1:]])
+    rng = np.random.default_rng(0)
     floats = patches_of(x.movedim(layer.channel_axis, -1).cpu().numpy(), layer.window)
     ids = rng.permutation(len(floats.bases))[: max(64, _SAMPLED_OUTPUTS // layer.columns)]
     rows = rounded = torch.from_numpy(floats.sample(ids).matrix(slice(None), slice(None)))
@@ -86,7 +87,8 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
         )
 
     quantized = layer.quantized_filters()
-    stages, record = [times(rows, filters), times(rows, quantized), times(rounded, quantized)], {}
+    stages = [times(rows, filters), times(rows, quantized), times(rounded, quantized)]
+    record = {}
     if isinstance(layer, ArrayLayer) and layer.bit_aligned:
         arrays, sample = layer.arrays(), layer.patches(x).sample(ids)
         stages += _on_chip(layer, arrays, sample, rng)
@@ -119,7 +121,8 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
 
 def _on_chip(layer: ArrayLayer, arrays: Arrays, sample: Patches, rng: np.random.Generator) -> list[np.ndarray]:
     """The layer with an ADC that never clamps, with the real one, and with noise too."""
-    target, units = arrays.target, layer.units(arrays.tiles).astype(np.float32)
+    target = arrays.target
+    units = layer.units(arrays.tiles).astype(np.float32)
     endless = target.model_copy(update={"adc": target.adc.model_copy(update={"bits": 24, "signed": True})})
     chips = (
         (replace(arrays, target=endless), product.QUIET),
@@ -132,7 +135,8 @@ def _on_chip(layer: ArrayLayer, arrays: Arrays, sample: Patches, rng: np.random.
 def _histogram(arrays: Arrays, sample: Patches) -> list[float]:
     few = sample.ids[: max(8, _SAMPLED_OUTPUTS // (arrays.columns * arrays.parts))] if sample.ids is not None else ()
     sample = replace(sample, bases=sample.bases[: len(few)], ids=None)
-    sums, adc = product.probed(arrays, sample, product.QUIET, torch.get_num_threads())[0], arrays.target.adc
+    sums = product.probed(arrays, sample, product.QUIET, torch.get_num_threads())[0]
+    adc = arrays.target.adc
     for tile in arrays.tiles:
         sums[:, :, tile.part, tile.column_slice] *= tile.adc_level / adc.divisor / max(map(abs, adc.codes))
     return (np.histogram(sums.clip(SUM_EDGES[0], SUM_EDGES[-1]), SUM_EDGES)[0] / sums.size).round(5).tolist()

@@ -50,7 +50,8 @@ class Floor:
 
     def take(self, block: Block, copies: int | None, gains: Hashable) -> Place:
         """Room is kept for as many copies as calibration may choose, so that a place outlasts training."""
-        size, height = self.target.array, block.rows * (copies or most_copies(block, self.target))
+        size = self.target.array
+        height = block.rows * (copies or most_copies(block, self.target))
         gains = gains if size.gain_scope == "array" else None
         for array in (each for each in self._open if each.gains == gains):
             for strip in array.strips:

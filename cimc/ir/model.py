@@ -88,7 +88,8 @@ class CompiledModel(nn.Module):
             self._adopt_settings_of_rank_0()
 
     def _adopt_settings_of_rank_0(self) -> None:
-        modes, self._agreed = {module: module.training for module in self.modules()}, True
+        modes = {module: module.training for module in self.modules()}
+        self._agreed = True
         self.set_extra_state(ranks.gathered(self.get_extra_state())[0])
         for module, mode in modes.items():
             module.training = mode
@@ -160,10 +161,8 @@ def _refuse_foreign_state(model: CompiledModel, state: dict[str, Any], prefix: s
     """Runs before any tensor is copied, so a refusal leaves the model whole."""
     if prefix + "_extra_state" not in state:
         return
-    saved, hint = (
-        _decoded(state[prefix + "_extra_state"]),
-        "load it into a model compiled with the same target and options",
-    )
+    saved = _decoded(state[prefix + "_extra_state"])
+    hint = "load it into a model compiled with the same target and options"
     for key, theirs, ours in differences(saved["target"], model.graph.target.model_dump(mode="json")):
         if key not in ("name", "description"):
             raise CimcError(f"the state was saved for {key} = {theirs}, and this model has {ours}", hint)

@@ -80,7 +80,8 @@ def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Target) -> Graph:
     """The inverse of `dump_graph`. A damaged record raises LookupError, TypeError or ValueError."""
     graph = Graph(target)
-    graph.stage, graph.packed = Stage[record["stage"].upper()], bool(record["packed"])
+    graph.stage = Stage[record["stage"].upper()]
+    graph.packed = bool(record["packed"])
 
     @cache
     def tensor(key: str, trainable: bool | None) -> Tensor:

@@ -55,7 +55,8 @@ class Tree(BaseModel):
             return next(tensors)
         if self.kind == "constant":
             return self.value
-        items, kind = [item.fill(tensors) for item in self.items], _find_class(self.origin)
+        items = [item.fill(tensors) for item in self.items]
+        kind = _find_class(self.origin)
         if self.kind != "dict":
             if kind is not None and issubclass(kind, tuple) and hasattr(kind, "_fields"):
                 return tuple.__new__(kind, items)

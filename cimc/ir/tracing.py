@@ -12,7 +12,8 @@ import torch
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
     """Silence the tracers, whose warnings are about their own insides, and keep attention's projections visible."""
-    fast, silenced = torch.backends.mha.get_fastpath_enabled(), logging.root.manager.disable
+    fast = torch.backends.mha.get_fastpath_enabled()
+    silenced = logging.root.manager.disable
     torch.backends.mha.set_fastpath_enabled(False)
     logging.disable(logging.CRITICAL)
     try:

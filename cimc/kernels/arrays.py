@@ -74,7 +74,8 @@ class IntegerRescale:
     @cached_property
     def right_shift_form(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Multiplier, offset and shift for which the rescale is `clamp((sum + offset) >> shift)`."""
-        left, right = np.maximum(-self.shift, 0).astype(np.int64), np.maximum(self.shift, 0).astype(np.int64)
+        left = np.maximum(-self.shift, 0).astype(np.int64)
+        right = np.maximum(self.shift, 0).astype(np.int64)
         return (self.multiplier << left).astype(np.int32), (self.offset << left) + (1 << right >> 1), right
 
     def apply(self, acc: np.ndarray) -> np.ndarray:

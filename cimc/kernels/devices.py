@@ -96,7 +96,8 @@ def physical_cells(
 @cache
 def cell_error(target: AnalogTarget) -> float:
     """The root mean square of a typical cell's error at the target's age, in cell units."""
-    sigma, largest = target.noise.programming * target.cell.largest, target.cell.largest
+    sigma = target.noise.programming * target.cell.largest
+    largest = target.cell.largest
     if not target.device.changes_cells:
         return sigma
     rng = np.random.default_rng(0)

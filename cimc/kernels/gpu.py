@@ -71,25 +71,32 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     strips = tl.cdiv(width, WIDTH)
     across = tl.program_id(0) % (columns // width * strips)
     position = (tl.program_id(0) // (columns // width * strips)).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    group, within = across // strips, across % strips * WIDTH + tl.arange(0, WIDTH)
-    column, is_position, is_column = group * width + within, position < positions, within < width
+    group = across // strips
+    within = across % strips * WIDTH + tl.arange(0, WIDTH)
+    column = group * width + within
+    is_position = position < positions
+    is_column = within < width
     base = tl.multiple_of(tl.load(bases + position, is_position, 0), RUN)
     inside = is_position[:, None] & is_column[None, :]
     whole_seed = tl.load(seed)
     places = _mix(tl.load(ids + position, is_position, 0).to(tl.uint32) + whole_seed.to(tl.uint32))
-    total, integers = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.int64)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    integers = tl.zeros((HEIGHT, WIDTH), tl.int64)
     entries = row_tiles * CELLS * columns
     for part in range(row_tiles * CELLS):
         cell, entry = part % CELLS, part * columns + column
-        first, end = tl.load(edges + part // CELLS) // RUN, tl.load(edges + part // CELLS + 1) // RUN * RUN
-        scale, gain = tl.load(scales + entry, is_column, 0)[None, :], tl.load(gains + entry, is_column, 0)[None, :]
+        first = tl.load(edges + part // CELLS) // RUN
+        end = tl.load(edges + part // CELLS + 1) // RUN * RUN
+        scale = tl.load(scales + entry, is_column, 0)[None, :]
+        gain = tl.load(gains + entry, is_column, 0)[None, :]
         if NOISY:
             tile = tl.load(streams + entry, is_column, 0).to(tl.uint32)
             keys = _mix(places[:, None] + (whole_seed >> 32).to(tl.uint32) + tile[None, :] * golden)
             keys += tl.load(streams + entries + entry, is_column, 0).to(tl.uint32)[None, :] * golden
             next_pulse = tl.load(streams + 2 * entries + entry, is_column, 0).to(tl.uint32)[None, :] * golden
         acc = tl.zeros((HEIGHT, WIDTH), tl.int32)
-        for_dac, for_adc = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+        for_dac = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        for_adc = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for pulse in range(PULSES):
             sums = tl.zeros((HEIGHT, WIDTH), tl.int32)
             for start in range(first, end // RUN, DEPTH // RUN):
@@ -116,7 +123,8 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
             converted = rint(tl.minimum(tl.maximum(analog, adc_low), adc_high))
             acc += converted.to(tl.int32) << pulse * DAC_BITS
             if MODE == 2:
-                place, unclamped = tl.cast(1 << pulse * DAC_BITS, tl.float32), converted == rint(analog)
+                place = tl.cast(1 << pulse * DAC_BITS, tl.float32)
+                unclamped = converted == rint(analog)
                 for_dac += (tl.where(unclamped, quiet * gain, 0.0) - converted) * place
                 for_adc += (tl.where(unclamped, analog, 0.0) - converted) * place
         factor = tl.load(factors + entry, is_column, 0)[None, :]

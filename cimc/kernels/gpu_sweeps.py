@@ -20,7 +20,8 @@ def _elements(BLOCK: tl.constexpr):
 @triton.jit
 def _in_span(span, BLOCK: tl.constexpr):
     """Where no program crosses a span: this one's span, its elements, and which of them exist."""
-    index, within = tl.program_id(0) // tl.cdiv(span, BLOCK), tl.program_id(0) % tl.cdiv(span, BLOCK)
+    index = tl.program_id(0) // tl.cdiv(span, BLOCK)
+    within = tl.program_id(0) % tl.cdiv(span, BLOCK)
     place = within.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return index, index.to(tl.int64) * span + place, place < span
 
@@ -50,7 +51,8 @@ def quantize_backward(x, grad, steps, x_grad, sums, span, low, high, redirection
     """`sums` takes each program's share of LSQ's gradient for the step."""
     index, at, inside = _in_span(span, BLOCK)
     ratio = tl.div_rn(tl.load(x + at, inside, 0.0), tl.load(steps + index))
-    held, gradient = _held(ratio, low, high), tl.load(grad + at, inside, 0.0)
+    held = _held(ratio, low, high)
+    gradient = tl.load(grad + at, inside, 0.0)
     code, unclamped = rint(held), (held == ratio).to(tl.float32)
     tl.store(x_grad + at, unclamped * gradient * (1 + redirection * (held - code)), inside)
     tl.store(sums + tl.program_id(0), tl.sum(gradient * (code - unclamped * held)))
@@ -73,14 +75,16 @@ def rescale(x, tables, out, size, channels, per_unit, low, high, step, BLOCK: tl
     units = _held(tl.load(x + at, at < size, 0.0) * per_unit, -1073741824.0, 1073741824.0)
     # A float of 2^23 or more is whole already.
     bias = tl.where(tl.abs(units) < 8388608.0, tl.where(units < 0, -8388608.0, 8388608.0), 0.0)
-    whole, entry = ((units + bias) - bias).to(tl.int64), tables + at % channels
+    whole = ((units + bias) - bias).to(tl.int64)
+    entry = tables + at % channels
     code = (whole * tl.load(entry) + tl.load(entry + channels)) >> tl.load(entry + 2 * channels)
     tl.store(out + at, tl.minimum(tl.maximum(code, low), high).to(tl.float32) * step, at < size)
 
 
 @triton.jit
 def _nearest(latent, levels, COUNT: tl.constexpr, HALVINGS: tl.constexpr):
-    wanted, index = tl.exp(latent.to(tl.float64)), tl.zeros(latent.shape, tl.int32)
+    wanted = tl.exp(latent.to(tl.float64))
+    index = tl.zeros(latent.shape, tl.int32)
     for halving in tl.static_range(HALVINGS):
         tried = tl.minimum(index + (1 << HALVINGS - 1 - halving), COUNT - 1)
         index = tl.where((tl.load(levels + tried - 1) + tl.load(levels + tried)) / 2 < wanted, tried, index)

@@ -63,7 +63,8 @@ def rescaled(
     out = np.empty((len(patches.bases), arrays.columns), np.float32 if step else rescale.code_type)
     multiplier, offset, shift = rescale.right_shift_form
     tables = _with_slack(offset, np.int64), _with_slack(shift, np.int64)
-    settings, factors = _settings(rescale, tables, out, step), _with_slack(multiplier, np.int32)
+    settings = _settings(rescale, tables, out, step)
+    factors = _with_slack(multiplier, np.int32)
     _run(arrays, patches, noise, threads, mode=_RESCALED, out=out, factors=factors, rescale=settings)
     return out
 
@@ -121,7 +122,9 @@ def _tables(arrays: Arrays, drop_limited: bool = False) -> np.ndarray:
 
 
 def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
-    target, tables, levels = arrays.target, _tables(arrays), sorted({tile.dac_level for tile in arrays.tiles})
+    target = arrays.target
+    tables = _tables(arrays)
+    levels = sorted({tile.dac_level for tile in arrays.tiles})
     drops = any(each.load for each in arrays.peripheries)
     # x86's byte instructions take unsigned pulses, so signed ones ride on a zero point. Arm's end at 127.
     wide = (
@@ -176,6 +179,7 @@ def _words(cells: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
     shape = -(-columns // _LANES), -(-rows // (2 if wide else 4)), _LANES
     room = np.zeros(shape[0] * shape[1] * _LANES + _LANES, np.int32)
     first = -room.ctypes.data % 64 // 4
-    words, totals = room[first : first + len(room) - _LANES].reshape(shape), np.zeros(shape[0] * _LANES, np.int32)
+    words = room[first : first + len(room) - _LANES].reshape(shape)
+    totals = np.zeros(shape[0] * _LANES, np.int32)
     library.call("pack", (*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3), cells, words, totals, columns, rows, wide)
     return words, totals

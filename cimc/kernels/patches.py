@@ -53,7 +53,8 @@ class Patches:
 
     def matrix(self, positions: slice, rows: slice) -> np.ndarray:
         """A piece of the im2col matrix."""
-        bases, (order, runs) = self.bases[positions], runs_of(self.offsets[rows])
+        bases = self.bases[positions]
+        order, runs = runs_of(self.offsets[rows])
         pieces = [sliding_window_view(self.codes, length)[bases + offset] for offset, length in runs]
         ordered = np.concatenate(pieces, axis=1)
         return ordered if isinstance(order, slice) else ordered[:, np.argsort(order)]
@@ -91,7 +92,9 @@ def addresses(
     batch: int, space: tuple[int, ...], channels: int, window: Window
 ) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
     pitch = channels * math.prod(space)
-    bases, taps, positions = np.arange(batch, dtype=np.int64) * pitch, np.zeros(1, np.int64), []
+    bases = np.arange(batch, dtype=np.int64) * pitch
+    taps = np.zeros(1, np.int64)
+    positions = []
     for size, kernel, stride, dilation in zip(space, window.kernel, window.stride, window.dilation, strict=True):
         pitch //= size
         starts = np.arange(0, size - dilation * (kernel - 1), stride)

@@ -78,9 +78,11 @@ def _errors(
 def _accumulators(
     arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise
 ) -> Iterator[tuple[Tile, np.ndarray]]:
-    target, places = arrays.target, np.array(arrays.places, np.int32)[:, None]
+    target = arrays.target
+    places = np.array(arrays.places, np.int32)[:, None]
     for index, tile in enumerate(arrays.tiles):
-        inputs, periphery = patches.matrix(positions, tile.row_slice), arrays.periphery(index)
+        inputs = patches.matrix(positions, tile.row_slice)
+        periphery = arrays.periphery(index)
         sums = _partial_sums(arrays, index, inputs) + _errors(arrays, index, patches, positions, noise)
         codes = np.clip(np.rint(sums * periphery.gains + periphery.offsets), *target.adc.codes).astype(np.int32)
         acc = (codes * places).sum(1, dtype=np.int32)

@@ -36,7 +36,8 @@ def rescaled_values(x: np.ndarray, per_unit: float, rescale: IntegerRescale, thr
 
 def accumulated(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int) -> np.ndarray:
     """int32 [position, column]: the plain sum of the tiles' accumulators."""
-    ones, zeros = np.ones((arrays.parts, arrays.columns), np.int32), np.zeros(arrays.columns, np.int64)
+    ones = np.ones((arrays.parts, arrays.columns), np.int32)
+    zeros = np.zeros(arrays.columns, np.int64)
     return rescaled(arrays, patches, IntegerRescale(ones, zeros, zeros, -(2**31), 2**31 - 1), noise, threads)
 
 

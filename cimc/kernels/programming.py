@@ -33,7 +33,8 @@ def programmed(
             copies, compensation = physical_cells(
                 np.stack([used] * tile.copies), target, device.age if age is None else age, rng
             )
-            used, compensation = used + share * (copies.mean(0) - used), 1 / (1 + share * (1 / compensation - 1))
+            used = used + share * (copies.mean(0) - used)
+            compensation = 1 / (1 + share * (1 / compensation - 1))
         held.append(spread(with_errors(used, sigma, tile.copies, scale, rng), tile.block))
         if periphery:
             peripheries.append(_periphery(tile, held[-1], scale[0], compensation, share, target, rng))
@@ -49,7 +50,8 @@ def _periphery(
     target: AnalogTarget,
     rng: np.random.Generator,
 ) -> Periphery:
-    device, (gains, offsets) = target.device, share * rng.standard_normal((2, tile.block.columns))
+    device = target.device
+    gains, offsets = share * rng.standard_normal((2, tile.block.columns))
     rows = tile.block.rows * tile.copies
     reach = 1 - (1 - np.arange(rows) / rows) ** 2  # how much of the drop each row feels
     shaded = np.rint(cells * reach.reshape(tile.copies, -1).mean(0, dtype=np.float32)).astype(np.int16)

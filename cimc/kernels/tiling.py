@@ -58,7 +58,8 @@ def split_evenly(total: int, limit: int) -> list[tuple[int, int]]:
 
 def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget, most_rows: int | None = None) -> list[Block]:
     """The blocks of a layer whose `groups` groups each have `rows` rows and `columns` columns."""
-    array, most_rows = target.array, min(most_rows or target.array.rows, target.array.rows)
+    array = target.array
+    most_rows = min(most_rows or target.array.rows, target.array.rows)
     # The offset of offset-coded cells is taken off for a whole tile, so their groups cannot share one.
     most_groups = 1 if target.encoding.cells == "offset" else array.max_groups or groups
     packed = min(most_rows // rows, array.columns // columns, most_groups)
@@ -97,10 +98,8 @@ def tiles_of(
 
 def split_cells(codes: np.ndarray, weight_bits: int, target: AnalogTarget) -> np.ndarray:
     """Weight codes as [cell, ...]: by sign and magnitude, or as the digits of `code + 2^(bits-1)`."""
-    codes, shifts = (
-        codes.astype(np.int16, copy=False),
-        range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits),
-    )
+    codes = codes.astype(np.int16, copy=False)
+    shifts = range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits)
     if target.encoding.cells == "offset":
         lifted = codes.astype(np.int32) + 2 ** (weight_bits - 1)
         return np.stack([lifted >> shift & target.cell.largest for shift in shifts]).astype(np.int16)

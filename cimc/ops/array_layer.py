@@ -97,7 +97,8 @@ class ArrayLayer(Layer):
         if on_gpu := self._on_gpu(x):
             exact = on_gpu.adopt(arrays, noise).rescaled(integers) * self.rescale.step()
         else:
-            patches, step = self.patches(x), 0 if as_codes and x.is_cpu else self.rescale.step()
+            patches = self.patches(x)
+            step = 0 if as_codes and x.is_cpu else self.rescale.step()
             rows = product.rescaled(arrays, patches, integers, noise, torch.get_num_threads(), step)
             exact = self._as_output(rows, patches, x.device)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
@@ -122,10 +123,8 @@ class ArrayLayer(Layer):
         if errors is not None:  # a cell's error scales with the step, so the step's gradient feels it
             filters = torch.addcmul(filters, errors, step)
         trained = self.gains.log_dac.requires_grad or self.gains.log_adc.requires_grad
-        latents, sampled = (
-            (self.gains.log_dac, self.gains.log_adc),
-            residuals() if trained and torch.is_grad_enabled() else None,
-        )
+        latents = (self.gains.log_dac, self.gains.log_adc)
+        sampled = residuals() if trained and torch.is_grad_enabled() else None
         value = ChipProduct.apply(x, filters, *latents, compute, self.product_gradients, sampled, self.channel_axis)
         return value if self.bias is None else value + self.per_channel(self.bias)
 
@@ -148,7 +147,8 @@ class ArrayLayer(Layer):
         errors = self._cell_errors(arrays, codes).to(x.device) if torch.is_grad_enabled() else None
         if on_gpu:
             return on_gpu.adopt(arrays, noise).weighted, errors, lambda: on_gpu
-        patches, units = self.patches(x), self.units(arrays.tiles).astype(np.float32)
+        patches = self.patches(x)
+        units = self.units(arrays.tiles).astype(np.float32)
 
         def compute() -> Tensor:
             rows = product.weighted(arrays, patches, units, noise, torch.get_num_threads())
@@ -226,7 +226,8 @@ class ArrayLayer(Layer):
         """How far the weights that the cells hold are from their codes, shaped as filters."""
         errors = torch.from_numpy(self.weight_codes() if codes is None else codes).float().neg_()
         for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
-            place, part = 2 ** (tile.cell * self.target.cell.bits), errors[weights_of(tile.block, self.rows)]
+            place = 2 ** (tile.cell * self.target.cell.bits)
+            part = errors[weights_of(tile.block, self.rows)]
             factor = place * float(arrays.peripheries[index].compensation if arrays.peripheries else 1) / arrays.steps
             part.add_(torch.from_numpy(diagonal(cells, -(-tile.block.rows // self.rows))), alpha=factor)
             if tile.zero:

@@ -112,7 +112,8 @@ class _TileSearch:
         """The mean squared error of the shift-added codes, as a function of the overall gain."""
         low, high = self.target.adc.codes
         gains = _GRID * max(-low, high) / sums.abs().max().clamp(min=1).item()
-        wanted, weights = self.places @ ideal, self.importance / self.importance.mean().clamp(min=1e-30)
+        wanted = self.places @ ideal
+        weights = self.importance / self.importance.mean().clamp(min=1e-30)
         errors = [
             ((self.places @ (sums * gain).round_().clamp_(low, high) / gain - wanted).square_() * weights).mean().item()
             for gain in gains.tolist()

@@ -56,7 +56,8 @@ class _Layout:
 def _layout(
     blocks: tuple[Block, ...], rows: int, weight_bits: int, target: AnalogTarget, device: torch.device
 ) -> _Layout:
-    tiles, cells = tiles_of(list(blocks), weight_bits, target, lambda cell, block: (1, 1)), target.cells(weight_bits)
+    tiles = tiles_of(list(blocks), weight_bits, target, lambda cell, block: (1, 1))
+    cells = target.cells(weight_bits)
     tables = np.zeros((4, tiles[-1].part + 1, tiles[-1].column_slice.stop), np.int64)
     for index, tile in enumerate(tiles):
         width = tile.block.columns
@@ -114,7 +115,9 @@ class Product:
 
     def _encode(self, x: Tensor, step: Tensor) -> None:
         split = x.ndim - 1 - len(self.window.kernel)
-        leading, space, channels = x.shape[:split], tuple(x.shape[split:-1]), x.shape[-1]
+        leading = x.shape[:split]
+        space = tuple(x.shape[split:-1])
+        channels = x.shape[-1]
         self.addresses = at = _addresses(math.prod(leading), space, channels, self.window, x.device)
         self.shape = (*leading, *self.window.positions(space), self.layout.owners.shape[1])
         self.run = _VECTOR if math.gcd(channels // self.window.groups, self.layout.grain) % _VECTOR == 0 else 1
@@ -146,15 +149,20 @@ class Product:
     @torch.no_grad()
     def program(self, filters: Tensor, share: float) -> Tensor:
         """Draw a chip with `share` of the target's noise. Returns each weight's error in steps, shaped as filters."""
-        target, layout, matrix = self.target, self.layout, filters.movedim(1, -1).contiguous()
+        target = self.target
+        layout = self.layout
+        matrix = filters.movedim(1, -1).contiguous()
         sigma = share * target.noise.programming * target.cell.largest
         self.steps, greatest = 1, target.cell.largest
         if sigma:
             self.steps, greatest = fixed_point(sigma, max(most_copies(block, target) for block in self.blocks), target)
-        count, columns, rows = target.cells(self.weight_bits), len(matrix), len(layout.row_tile_of)
+        count = target.cells(self.weight_bits)
+        columns = len(matrix)
+        rows = len(layout.row_tile_of)
         self.cells = matrix.new_empty(count, columns, rows, dtype=torch.int8 if greatest < 128 else torch.int16)
         self.read_step = ReadNoise(share * target.noise.read).step
-        self.seed, errors = torch.randint(2**62, (1,), device=matrix.device), torch.empty_like(matrix)
+        self.seed = torch.randint(2**62, (1,), device=matrix.device)
+        errors = torch.empty_like(matrix)
         accelerator.launch(
             "program",
             columns * accelerator.blocks(rows),
@@ -189,7 +197,8 @@ class Product:
 
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
         """Those of `GainResiduals`."""
-        at, size = self.addresses, sampled_positions(len(self._places()) * self.units.numel())
+        at = self.addresses
+        size = sampled_positions(len(self._places()) * self.units.numel())
         positions = len(at.bases)
         ids = at.ids if positions <= size else torch.randint(positions, (size,), device=grad.device)
         residuals = grad.new_empty(2, len(ids), *self.units.shape)

@@ -120,7 +120,8 @@ class Layer(Op):
     def product_gradients(self, grad: Tensor, x: Tensor, filters: Tensor, wanted: tuple[bool, ...]) -> tuple:
         """The gradients of `product` for its input and its filters, each only if wanted."""
         if not self.rank:
-            rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+            rows = x.reshape(-1, x.shape[-1])
+            grad_rows = grad.reshape(-1, grad.shape[-1])
             return grad @ filters if wanted[0] else None, grad_rows.T @ rows if wanted[1] else None
         window = self.window
         geometry = window.stride, window.padding, window.dilation, False, [0] * self.rank, window.groups

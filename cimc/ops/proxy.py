@@ -35,7 +35,9 @@ class GainResiduals:
     def __init__(
         self, arrays: Arrays, patches: Patches, noise: ReadNoise, units: np.ndarray, rng: np.random.Generator
     ) -> None:
-        target, positions, threads = arrays.target, len(patches.bases), torch.get_num_threads()
+        target = arrays.target
+        positions = len(patches.bases)
+        threads = torch.get_num_threads()
         size = sampled_positions(len(arrays.places) * units.size)
         self.ids = np.arange(positions) if positions <= size else rng.integers(positions, size=size)
         self.weight = positions / len(self.ids)

@@ -79,7 +79,8 @@ class Quantizer(Op):
         """Take the sign and the range that suit `values`."""
         values = [self.scaled(each) for each in values]
         if not self.log_step.ndim:
-            least, greatest = min(each.min().item() for each in values), max(each.max().item() for each in values)
+            least = min(each.min().item() for each in values)
+            greatest = max(each.max().item() for each in values)
             self.signed = not self.rectified and (least < 0 or greatest == 0)
         self._set_range(self._best_range(values))
 
@@ -103,7 +104,8 @@ class Quantizer(Op):
 
     @torch.no_grad()
     def _track(self, x: Tensor, momentum: float) -> None:
-        stride, bound = max(1, x.numel() // _TRACKED), self.step() * self.codes[1]
+        stride = max(1, x.numel() // _TRACKED)
+        bound = self.step() * self.codes[1]
         if self.log_step.ndim:
             # A large layer's channels take turns, and each makes up for the steps that it missed.
             some = slice(int(torch.randint(min(stride, len(x)), ())), None, stride)

@@ -38,7 +38,8 @@ def channel_ranges(weight: Tensor, largest_code: int, noise: float) -> Tensor:
 @cache
 def _bin_errors(largest_code: int, device: torch.device) -> Tensor:
     """[share, bin]: the squared error at each bin's centre."""
-    centres, steps = (torch.arange(_BINS) + 0.5) / _BINS, _TENSOR_SHARES[:, None] / largest_code
+    centres = (torch.arange(_BINS) + 0.5) / _BINS
+    steps = _TENSOR_SHARES[:, None] / largest_code
     return (centres - (centres / steps).round().clamp(max=largest_code) * steps).square().to(device)
 
 

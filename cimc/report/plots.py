@@ -132,7 +132,8 @@ def chips(results: Sequence[Mapping[str, Any]]) -> Figure:
 def sweep(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> Figure:
     figure, (by_value, by_cost) = _figure(10, 3.6, 2)
     labels = [", ".join(str(row[field]) for field in fields) for row in rows]
-    means, spreads = [row["mean"] for row in rows], [row["std"] for row in rows]
+    means = [row["mean"] for row in rows]
+    spreads = [row["std"] for row in rows]
     by_value.errorbar(range(len(rows)), means, spreads, fmt="o-", color=_INK, label="with noise")
     by_value.axhline(rows[0]["float"], color="grey", linestyle="--", label="float")
     by_value.set_xticks(range(len(rows)), labels, parse_math=False)

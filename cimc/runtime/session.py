@@ -114,7 +114,10 @@ class Session:
 
     def _accumulators(self, device: Device, key: str, patches: Patches, positions: slice) -> np.ndarray:
         """int32 [part, position, column]."""
-        layer, tiles, rows, inputs = self.program.plan.layers[key], self._tiles[key], slice(0), patches.codes
+        layer = self.program.plan.layers[key]
+        tiles = self._tiles[key]
+        rows = slice(0)
+        inputs = patches.codes
         acc = np.empty(
             (max(tile.part for _, tile in tiles) + 1, len(patches.bases[positions]), layer.columns), np.int32
         )

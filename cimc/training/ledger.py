@@ -71,10 +71,12 @@ class Ledger:
 def _divergence(graph: Graph, entry: _Entry, finite: list[bool]) -> CimcError:
     if not finite[0]:
         where = _first_bad_output(graph, entry.batch)
-        what, cause = "the loss", f"the output of {where} is not finite" if where else "every layer's output is finite"
+        what = "the loss"
+        cause = f"the output of {where} is not finite" if where else "every layer's output is finite"
     else:
         bad = {each for each, fine in zip(entry.trained, finite[1:], strict=True) if not fine}
-        what, cause = "its gradient", f"the gradient of {_last_owner(graph, bad)} is not finite"
+        what = "its gradient"
+        cause = f"the gradient of {_last_owner(graph, bad)} is not finite"
     return CimcError(
         f"training stopped at step {entry.step + 1}, where {what} was NaN or infinite: {cause}",
         "lower optimizer.rate in the recipe, or check the loss and the data; the last good checkpoint is kept",

@@ -36,7 +36,8 @@ class Run:
     ) -> None:
         self.model, self.feed, self.objective, self.validate = model, feed, objective, validate
         self.recipe: Recipe = feed.recipe
-        shares, total = self.recipe.stages, max(1, round(self.recipe.epochs * feed.steps))
+        shares = self.recipe.stages
+        total = max(1, round(self.recipe.epochs * feed.steps))
         whole = shares.float + shares.qat + shares.bat
         self.total = total if whole else 0
         self.float_end = round(self.total * shares.float / (whole or 1))
@@ -114,8 +115,11 @@ class Run:
 
     def step(self, labelled: Labelled) -> None:
         """On a GPU, only RGR's probes and the ledger's occasional reading wait for it."""
-        progress, graph, (batch, labels) = self.progress, self.graph.train(), labelled
-        in_float, in_bat = progress.entered == "float", progress.entered == "bat"
+        progress = self.progress
+        graph = self.graph.train()
+        batch, labels = labelled
+        in_float = progress.entered == "float"
+        in_bat = progress.entered == "bat"
         if in_bat and self.total - progress.step <= self.recipe.bat.frozen_norms * (self.total - self.qat_end):
             for norm in graph.every(BatchNorm):
                 norm.eval()

@@ -21,7 +21,8 @@ def shorten_tiles(graph: Graph, copies: int) -> bool:
         return arrays_needed(((each, each.weight_bits or 0) for each in layers), target, graph.packed)
 
     room = -(-needed() // target.array.per_chip) * target.array.per_chip
-    free, changed = [each for each in layers if not (each.pins.tile_rows or each.pins.copies)], False
+    free = [each for each in layers if not (each.pins.tile_rows or each.pins.copies)]
+    changed = False
     for wanted in range(2, min(copies, target.array.max_copies or copies, target.array.rows) + 1):
         for layer in sorted(free, key=lambda each: -(each.sensitivity or 0)):
             if most_copies(layer.blocks(target)[0], target) < wanted:

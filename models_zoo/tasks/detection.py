@@ -76,7 +76,8 @@ def mean_average_precision(found: Tensor, objects: Tensor) -> float:
     """Rows are (picture, class, left, top, right, bottom), and those of `found` end with a confidence."""
     precisions = []
     for digit in objects[:, 1].unique():
-        truth, guesses = objects[objects[:, 1] == digit], found[found[:, 1] == digit]
+        truth = objects[objects[:, 1] == digit]
+        guesses = found[found[:, 1] == digit]
         guesses = guesses[guesses[:, -1].argsort(descending=True, stable=True), None]
         overlap = (
             (guesses[..., 4:6].minimum(truth[:, 4:6]) - guesses[..., 2:4].maximum(truth[:, 2:4])).clamp(min=0).prod(-1)
@@ -94,7 +95,9 @@ def _rows(maps: Tensor, places: Tensor) -> Tensor:
     """The boxes at some (picture, class, row, column) places."""
     scene, digit, row, column = places.T
     across, down, side = maps[scene, _CLASSES:, row, column].T
-    x, y, half = (column + 0.5 + across) * _CELL, (row + 0.5 + down) * _CELL, side.exp() * _TYPICAL / 2
+    x = (column + 0.5 + across) * _CELL
+    y = (row + 0.5 + down) * _CELL
+    half = side.exp() * _TYPICAL / 2
     return torch.stack([scene, digit, x - half, y - half, x + half, y + half], 1)
 
 
@@ -114,7 +117,8 @@ def _detections(maps: Tensor) -> Tensor:
 
 def _scenes(backgrounds: Tensor, digits: tuple[Tensor, Tensor], count: int) -> tuple[Tensor, Tensor]:
     """Pictures with one to four digits, each centred in a quarter of its own, and what the detector should say."""
-    scenes, truth = crops(backgrounds, count, _SIZE), torch.zeros(count, _CLASSES + 3, _CELLS, _CELLS)
+    scenes = crops(backgrounds, count, _SIZE)
+    truth = torch.zeros(count, _CLASSES + 3, _CELLS, _CELLS)
     first, everyone = torch.randint(4, (count,)), torch.arange(count)
     for quarter in range(4):
         sprites, classes = pick(count, *digits)

@@ -27,8 +27,10 @@ _SAMPLES = 500
 class Block(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.BatchNorm2d(channels), nn.Conv2d(channels, channels, 3, padding=1, bias=False)
-        self.norm2, self.conv2 = nn.BatchNorm2d(channels), nn.Conv2d(channels, channels, 3, padding=1)
+        self.norm1 = nn.BatchNorm2d(channels)
+        self.conv1 = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+        self.norm2 = nn.BatchNorm2d(channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, padding=1)
         self.time = nn.Linear(_TIME, channels)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -39,7 +41,8 @@ class Block(nn.Module):
 class Attention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(channels), nn.MultiheadAttention(channels, 2, batch_first=True)
+        self.norm = nn.LayerNorm(channels)
+        self.attention = nn.MultiheadAttention(channels, 2, batch_first=True)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.norm(x.flatten(2).transpose(1, 2))
@@ -81,12 +84,14 @@ class Diffusion(Task):
 
     def draw(self) -> Labelled:
         pictures = pick(64, self.train)[0] / 127.5 - 1
-        noise, angle = torch.randn_like(pictures), torch.rand(len(pictures), 1, 1, 1) * math.pi / 2
+        noise = torch.randn_like(pictures)
+        angle = torch.rand(len(pictures), 1, 1, 1) * math.pi / 2
         noisy = angle.cos() * pictures + angle.sin() * noise
         return (noisy, angle.view(-1, 1)), angle.cos() * noise - angle.sin() * pictures
 
     def score(self, run: Run) -> float:
-        (mean, spread), (real_mean, real_spread) = self._moments(_sampled(run, _SAMPLES)), self.real
+        mean, spread = self._moments(_sampled(run, _SAMPLES))
+        real_mean, real_spread = self.real
         shared = torch.linalg.eigvals(spread @ real_spread).real.clamp(min=0).sqrt().sum()
         return ((mean - real_mean).square().sum() + spread.trace() + real_spread.trace() - 2 * shared).item()
 

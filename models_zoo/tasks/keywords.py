@@ -27,7 +27,8 @@ class KeywordLSTM(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.lstm, self.classes = nn.LSTM(_BANDS, 96, batch_first=True), nn.Linear(96, 10)
+        self.lstm = nn.LSTM(_BANDS, 96, batch_first=True)
+        self.classes = nn.Linear(96, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classes(self.lstm(x)[0].mean(1))
@@ -41,7 +42,9 @@ class Keywords(Task):
     def __init__(self, folders: Sequence[Path]) -> None:
         folder = find("fsdd", folders)
         digits, takes, sounds = zip(*_recordings(folder), strict=True)
-        x, y, test = _log_mel(torch.stack(sounds)), torch.tensor(digits), torch.tensor(takes) < _TEST_TAKES
+        x = _log_mel(torch.stack(sounds))
+        y = torch.tensor(digits)
+        test = torch.tensor(takes) < _TEST_TAKES
         if test.all() or not test.any():
             raise CimcError(f"{folder} lacks a split", f"takes below {_TEST_TAKES} test, and the others train")
         self.train, self.test = (x[~test], y[~test]), (x[test], y[test])

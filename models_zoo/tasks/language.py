@@ -29,7 +29,8 @@ class Language(Pretrained):
         folder = find("wikitext2", folders)
         self.open()
         self.tokenizer = load_tokenizer(self.preprocessing.tokenizer)
-        self.train, self.test = self._split(folder, "valid"), self._split(folder, "test")
+        self.train = self._split(folder, "valid")
+        self.test = self._split(folder, "test")
 
     def _split(self, folder: Path, name: str) -> Dataset:
         path = min(folder.glob(f"*{name}*"), default=None)

@@ -46,7 +46,9 @@ def run_task(
     **options: Any,
 ) -> dict[str, Any]:
     """Compile, train where the task does, export, and score each step. `options` go to `cimc.compile`."""
-    start, kind, backend = time.perf_counter(), task_class(name), find_backend(target)
+    start = time.perf_counter()
+    kind = task_class(name)
+    backend = find_backend(target)
     folder = folder or Path("build") / f"{name}-{backend.target.name}"
     check_destination(folder, force)
     task, analog = kind(data), isinstance(backend.target, AnalogTarget)

@@ -18,7 +18,8 @@ class Sentiment(Pretrained):
     def __init__(self, folders: Sequence[Path]) -> None:
         folder = find("sst2", folders)
         self.open()
-        self.train, self.test = self.read(folder / "train.tsv"), self.read(folder / "dev.tsv")
+        self.train = self.read(folder / "train.tsv")
+        self.test = self.read(folder / "dev.tsv")
 
     def score(self, run: Run) -> float:
         by_length = torch.tensor(self.test.inputs["attention_mask"].sum(1)).argsort()  # so that little is padding

@@ -24,7 +24,8 @@ class Driver:
 
     def multiply(self, array, tile, codes, input_bits, signed):
         """The board converts one pulse at a time. Slicing, the shift-add and the offset are the host's work."""
-        gain, place = tile.adc_level / self.target.adc.divisor, [array, tile.array_row, tile.array_column]
+        gain = tile.adc_level / self.target.adc.divisor
+        place = [array, tile.array_row, tile.array_column]
         codes, total = codes.astype(np.int64), 0
         for bit in range(input_bits):
             converted = self._ask(
