@@ -1,6 +1,7 @@
 """Builds the C kernel. Everything else is in pyproject.toml."""
 
 import sys
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -12,7 +13,7 @@ setup(
         Extension(
             "cimc.kernels._fused",
             sources=["cimc/kernels/csrc/fused.c"],
-            depends=[f"cimc/kernels/csrc/{name}.h" for name in ("vectors", "elementwise", "rescale", "product")],
+            depends=[each.as_posix() for each in Path("cimc/kernels/csrc").glob("*.h")],
             # A fused multiply-add rounds once where the other engines round twice.
             extra_compile_args=[
                 "-O3",

@@ -23,6 +23,7 @@ from cimc.kernels.library import current_path
 from cimc.kernels.pulses import pulse_table
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.devices import available_device, narrow_gradients
+from cimc.ops.randomness import own_randomness
 from cimc.progress import Track, silently
 from cimc.zoo import ASSETS
 from cimc.zoo.networks import ResNet20
@@ -51,7 +52,7 @@ def bench(
     for name in set(cases) - known.keys():
         raise CimcError(f"there is no case {name}", suggest(name, known))
     for name in track(cases or list(known), "cases", len(cases or known)):
-        with compiler.own_randomness(0), tempfile.TemporaryDirectory() as folder:
+        with own_randomness(0), tempfile.TemporaryDirectory() as folder:
             module, x = known[name][0]().eval(), torch.randn(known[name][1])
             x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
             model, x = _compiled(module, x, target)

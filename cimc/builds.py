@@ -74,6 +74,9 @@ def load_build(folder: str | Path) -> CompiledModel:
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
         signature = Signature.model_validate(record["signature"])
         provenance = Provenance.model_validate(record["provenance"])
+        ends = len(graph.fx.find_nodes(op="placeholder")), len(graph.fx.output_node().args[0])  # type: ignore[arg-type]
+        if ends != (len(signature.inputs), len(signature.output_names())):
+            raise ValueError("the graph does not have the inputs and outputs of its signature")
         if record.get("crc32") not in (None, _checksum(record)):
             raise ValueError("its checksum is wrong")
     return CompiledModel(graph, reference, signature, provenance)

@@ -1,7 +1,6 @@
 """From a module to a compiled model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from cimc.frontend.synthesis import guessed_inputs
 from cimc.inputs import InputSpec, root_mean_square
 from cimc.ir.diagnosis import diagnose
 from cimc.ir.model import CompiledModel, Provenance
+from cimc.ops.randomness import own_randomness
 from cimc.passes.standard import PassOptions, standard_passes
 from cimc.pipeline.manager import Context, Observer, run_passes
 from cimc.pipeline.observers import Dumper, History, Printer
@@ -89,14 +89,6 @@ def compile(
     model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
     model.backend = backend
     return model.train(module.training)
-
-
-@contextmanager
-def own_randomness(seed: int) -> Iterator[None]:
-    """Seed torch, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def _example(

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from cimc import engines
-from cimc.compiler import own_randomness
 from cimc.errors import CimcError
 from cimc.frontend.batches import Data, batch_size, batches_of, calibration_batches
 from cimc.frontend.data import Dataset
 from cimc.ir.diagnosis import diagnose
 from cimc.ir.graph import Batch
 from cimc.ir.model import CompiledModel, evaluating
+from cimc.ops.randomness import own_randomness
 from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
 from cimc.target import AnalogTarget, age_in_seconds

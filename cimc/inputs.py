@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from cimc import limits
 from cimc.errors import CimcError
+from cimc.settings import Record
 
 
-class InputSpec(BaseModel):
+class InputSpec(Record):
     """One tensor input: its name, its NumPy dtype, the shape it was captured at, and the sizes it may take."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
     name: str
-    dtype: str = "float32"
+    dtype: Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))$")] = "float32"
     shape: tuple[int, ...]
-    free: dict[int, tuple[int, int | None]] = {}  # axis -> least and greatest size; other axes are fixed
+    free: dict[int, tuple[int, int | None]] = Field(
+        default_factory=dict
+    )  # axis -> least and greatest size; other axes are fixed
 
     def model_post_init(self, _: Any) -> None:
         limits.INPUT.check(math.prod(self.shape[1:]), f"one sample of input {self.name}")

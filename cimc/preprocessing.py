@@ -4,19 +4,15 @@ import math
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 
 from cimc.errors import CimcError
 from cimc.inputs import InputSpec
+from cimc.settings import Record
 
 _NORMALIZE_FORMS = "none, unit, imagenet, or MEAN:STD such as 0.5:0.25 or 0.49,0.48,0.45:0.25,0.24,0.26"
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Normalization(_Record):
+class Normalization(Record):
     """`(pixel / divisor - mean) / std`, with one mean and std for all channels or one for each."""
 
     divisor: float = 255.0
@@ -47,7 +43,7 @@ class Normalization(_Record):
         return (pixels.astype(np.float32) / np.float32(self.divisor) - mean) / std
 
 
-class Resize(_Record):
+class Resize(Record):
     """How a picture file is scaled before its centre is cropped. Sizes are in pixels, height first."""
 
     size: int | tuple[int, int]  # one number is the shorter side, with the aspect ratio kept
@@ -55,7 +51,7 @@ class Resize(_Record):
     resample: int = 2  # Pillow's filter number: 2 is bilinear, 3 bicubic
 
 
-class Tokenizer(_Record):
+class Tokenizer(Record):
     """How text becomes token numbers."""
 
     definition: str  # the text of tokenizer.json
@@ -64,7 +60,7 @@ class Tokenizer(_Record):
     next_token: bool = False  # a language model: texts are joined, cut into windows and labelled with the next token
 
 
-class Preprocessing(_Record):
+class Preprocessing(Record):
     """What is known about a model's data. The default knows nothing."""
 
     normalization: Normalization | None = None

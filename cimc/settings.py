@@ -11,10 +11,16 @@ from cimc import limits
 from cimc.errors import CimcError, first_line, suggest
 
 
-class Settings(BaseModel):
-    """A table of a settings file. Unknown keys are refused."""
+class Record(BaseModel):
+    """A part of a file. Unknown keys are refused."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Settings(Record):
+    """A table of a settings file."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
 
 
 S = TypeVar("S", bound=Settings)

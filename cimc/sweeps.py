@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cimc import limits
-from cimc.compiler import own_randomness
 from cimc.errors import CimcError
 from cimc.evaluation import evaluate
 from cimc.frontend.batches import Data
@@ -16,6 +15,7 @@ from cimc.ir.graph import Graph, Stage
 from cimc.ir.model import CompiledModel
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
+from cimc.ops.randomness import own_randomness
 from cimc.ops.rescale import Rescale
 from cimc.passes.error_model import weight_noise
 from cimc.passes.overrides import check_pins
@@ -102,26 +102,13 @@ def _plan_again(graph: Graph, old: Target) -> None:
     layers = [layer for _, layer in graph.calls(Layer)]
     for layer in layers:
         check_pins(layer.name, layer.pins, graph.target)
+        kinds = ["high", "low"] if (layer.sensitivity or 0) >= 1 else ["low", "high"]
+        kinds = ["max"] if layer in (layers[0], layers[-1]) else kinds
         for name in ("input_bits", "weight_bits"):
-            before = getattr(old.precision, name)
-            now = getattr(graph.target.precision, name)
-            bits = getattr(layer, name)
-            kinds = (
-                ["max"]
-                if layer in (layers[0], layers[-1])
-                else ["high", "low"]
-                if (layer.sensitivity or 0) >= 1
-                else ["low", "high"]
-            )
-            if bits and not getattr(layer.pins, name):
-                setattr(
-                    layer,
-                    name,
-                    next(
-                        (getattr(now, kind) or bits for kind in kinds if getattr(before, kind) == bits),
-                        min(bits, now.max),
-                    ),
-                )
+            before, now = getattr(old.precision, name), getattr(graph.target.precision, name)
+            if (bits := getattr(layer, name)) and not getattr(layer.pins, name):
+                same_kind = (getattr(now, kind) or bits for kind in kinds if getattr(before, kind) == bits)
+                setattr(layer, name, next(same_kind, min(bits, now.max)))
     for layer in layers:
         if layer.source:
             layer.input_bits = max(each.input_bits or 0 for each in layers if each.source is layer.source)

@@ -129,9 +129,7 @@ class DevicePhysics(Settings):
     model: str = "ideal"  # or pcm, rram, table, or a plug-in's name
     table: tuple[tuple[Fraction, Share, float], ...] = ()  # conductance, sigma and mean error, as shares of full scale
     parameters: Annotated[tuple[tuple[str, float], ...], BeforeValidator(_pairs)] = ()  # for a plug-in
-    age: Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e11)] = (
-        0.0  # in training, and unless asked otherwise
-    )
+    age: Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e11)] = 0.0  # unless another is asked for
     drift_compensation: bool = True
     stuck_low: Fraction = 0.0  # the share of devices that are stuck at no conductance
     stuck_high: Fraction = 0.0

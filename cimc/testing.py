@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from cimc import builds, compiler, engines, runtime
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.ir.model import CompiledModel, programmed
+from cimc.ops.randomness import own_randomness
 from cimc.summaries import summary
 from cimc.target import AnalogTarget
 
@@ -79,7 +80,7 @@ class Conformance:
 
     def _compiled(self) -> tuple[CompiledModel, Tensor]:
         target = find_backend(type(self).target).target
-        with compiler.own_randomness(0):
+        with own_randomness(0):
             module = _Sample(target.array.rows if isinstance(target, AnalogTarget) else 16).eval()
             x = torch.randn(16, 3, 6, 6) + torch.randn(16, 3, 1, 1)
         return compiler.compile(module, type(self).target, data=[x]), x

@@ -14,7 +14,8 @@ from cimc.formats import reading
 from cimc.frontend.batches import Data
 from cimc.ir.model import CompiledModel
 from cimc.ops import ranks
-from cimc.ops.devices import available_device, forked_randomness
+from cimc.ops.devices import available_device
+from cimc.ops.randomness import forked_randomness
 from cimc.progress import Track, silently
 from cimc.settings import differences
 from cimc.training.feed import Feed

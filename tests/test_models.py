@@ -340,3 +340,10 @@ def test_nan_in_the_data_never_turns_into_a_number():
         cimc.compile(mlp(), "chipA", data=[x, bad])
     with pytest.raises(CimcError, match="the input of 0 holds NaN"):
         cimc.compile(mlp().eval(), "chipA", data=[x])(bad)
+
+
+def test_a_host_operator_that_fails_is_named():
+    module = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2))
+    model = cimc.compile(module, "chipA", data=[torch.randint(5, (8, 3))])
+    with pytest.raises(CimcError, match=r"embedding.* in 0 failed: index out of range"):
+        model(torch.full((1, 3), 5))

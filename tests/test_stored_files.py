@@ -49,17 +49,23 @@ def leaves(value, path=()):
 
 
 @pytest.mark.parametrize("name", ["graph.json", "program.json"])
-def test_a_record_with_one_value_changed_loads_or_is_refused(build, name):
-    text, rng, refused = (build / name).read_text(), random.Random(0), 0
-    for *parents, key in rng.choices(list(leaves(json.loads(text)))[1:], k=250):
+def test_a_record_with_one_value_changed_runs_or_is_refused(build, name, request):
+    """The stored graph.json has no checksum of its own, so only the readers' checks stand in the way."""
+    text, x = (build / name).read_text(), np.load(STORED / "samples.npz")["x"][:2]
+    rng, count, refused = random.Random(0), 32 * request.config.getoption("cases"), 0
+    for *parents, key in rng.choices(list(leaves(json.loads(text)))[1:], k=count):
         record = holder = json.loads(text)
         for parent in parents:
             holder = holder[parent]
         holder[key] = rng.choice(ODD_VALUES)
         (build / name).write_text(json.dumps(record))
         try:
-            (cimc.load if name == "graph.json" else cimc.runtime.load)(build)
+            if name == "graph.json":
+                model = cimc.load(build)
+                cimc.summary(model), model(torch.tensor(x))
+            else:
+                cimc.runtime.load(build).run(x)
         except CimcError as error:
             assert len(str(error)) < 600
             refused += 1
-    assert refused > 120
+    assert count / 2 < refused < count

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 
-from cimc.errors import CimcError
+from cimc.errors import CimcError, first_line
 from cimc.ir.node_records import graph_of, node_record
-from cimc.ir.operators import any_operator, base_name
+from cimc.ir.operators import any_operator, base_name, name_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.recurrent import HiddenStates, Recurrence
@@ -95,7 +95,7 @@ class Graph(nn.Module):
                 kwargs = [dict(map_arg(node.kwargs, known.__getitem__)) for known in values]
                 if "device" in node.kwargs:
                     kwargs = [each | {"device": batch[0].device} for each, batch in zip(kwargs, batches, strict=True)]
-                results = [node.target(*each, **named) for each, named in zip(args, kwargs, strict=True)]
+                results = [_on_host(node, each, named) for each, named in zip(args, kwargs, strict=True)]
             if observe:
                 observe(node, results)
             for known, result in zip(values, results, strict=True):
@@ -215,6 +215,18 @@ def all_outputs(graph: Graph, batches: Sequence[Batch]) -> Tensor:
     with torch.no_grad():
         outputs = [each.flatten() for batch in batches for each in graph(*batch) if each.is_floating_point()]
     return torch.cat(outputs) if outputs else torch.zeros(0)
+
+
+def _on_host(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, IndexError) as error:
+        where = f" in {origin}" if (origin := node.meta.get("origin")) else ""
+        raise CimcError(
+            f"{name_of(node.target)}{where} failed: {first_line(error)}", "check the inputs' sizes and values"
+        ) from error
 
 
 def _free_key(name: str, owner: nn.Module) -> str:

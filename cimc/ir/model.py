@@ -72,10 +72,8 @@ class CompiledModel(nn.Module):
         # The kernels are opaque to torch.compile, so it leaves the graph as it is and compiles what lies around it.
         run: Any = torch.compiler.disable(self.graph.forward) if torch.compiler.is_compiling() else self.graph
         outputs = [each.contiguous() for each in run(*self.signature.flatten(args, kwargs))]
-        if (
-            shared
-            and (first := next((index for index, each in enumerate(outputs) if each.requires_grad), None)) is not None
-        ):
+        first = next((index for index, each in enumerate(outputs) if each.requires_grad), None)
+        if shared and first is not None:
             # DistributedDataParallel wants a gradient for every parameter, and QAT gives the steps and gains none.
             owners = *self.graph.every(Quantizer), *self.graph.every(Gains)
             outputs[first] = outputs[first] + 0 * sum(each.sum() for op in owners for each in op.parameters())

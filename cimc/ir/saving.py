@@ -1,14 +1,16 @@
 """A graph as JSON and tensors, with no pickle and no code."""
 
+from collections.abc import Iterator
 from dataclasses import fields
 from functools import cache
-from typing import Any, get_type_hints
+from itertools import chain
+from typing import Any, get_args, get_type_hints
 
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from cimc.ir.graph import Graph, Stage
+from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import lookup
 from cimc.ir.verification import faults
@@ -89,10 +91,15 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
 
     def field(kind: type, name: str, value: Any) -> Any:
         if isinstance(value, dict) and "op" in value:
-            return op(value["op"])
-        if isinstance(value, dict) and "tensor" in value:
-            return tensor(value["tensor"], value["trainable"])
-        return None if value is None else _adapter(kind, name).validate_python(value)
+            value = op(value["op"])
+        elif isinstance(value, dict) and "tensor" in value:
+            value = tensor(value["tensor"], value["trainable"])
+        if not _holds_objects(kind, name):
+            return _adapter(kind, name).validate_python(value)
+        hint = _hints(kind)[name]
+        if not isinstance(value, hint) or (hint is Tensor and value.requires_grad):
+            raise TypeError(f"the {name} of a {kind.__name__} cannot be a {type(value).__name__}")
+        return value
 
     @cache
     def op(key: str) -> Op:
@@ -108,11 +115,29 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
     for node in graph.fx.find_nodes(op="get_attr"):
         if node.target not in record["tensors"]:
             raise ValueError(f"{node.target} is not a tensor of the graph")
-    for fault in faults(graph):
+    for fault in chain(faults(graph), _shape_faults(graph)):
         raise ValueError(fault)
     return graph.eval()
 
 
+def _shape_faults(graph: Graph) -> Iterator[str]:
+    for node, layer in graph.calls(Layer):
+        if tuple(layer.output_shape(first_input(node).meta["shape"])) != node.meta["shape"]:
+            yield f"the geometry of {layer.name} does not give its output's shape"
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
+
+
+@cache
+def _holds_objects(kind: type, name: str) -> bool:
+    """Whether a field is a tensor or a link to an op, rather than a setting."""
+    hint = _hints(kind)[name]
+    return any(isinstance(each, type) and issubclass(each, Op | Tensor) for each in (hint, *get_args(hint)))
+
+
 @cache
 def _adapter(kind: type, name: str) -> TypeAdapter:
-    return TypeAdapter(get_type_hints(kind)[name])
+    return TypeAdapter(_hints(kind)[name])

@@ -7,20 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from cimc.errors import CimcError, suggest
 from cimc.inputs import InputSpec
+from cimc.settings import Record
 
 Constant = bool | int | float | str | None
 _IMPORTABLE = ("torch", "torchvision", "timm", "transformers")  # other classes must be imported by the user
 
 
-class Tree(BaseModel):
+class Tree(Record):
     """Nested tuples, lists and dicts, with a hole for each tensor."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
     kind: Literal["tensor", "constant", "tuple", "list", "dict"]
     value: Constant = None
@@ -97,9 +95,7 @@ class Tree(BaseModel):
         )
 
 
-class Signature(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
-
+class Signature(Record):
     positional: tuple[str, ...]  # the names that positional arguments go to
     arguments: dict[str, Tree]  # as captured; defaults that were left out stand here as constants
     result: Tree

@@ -1,8 +1,10 @@
 """What must hold of a graph at each stage."""
 
+import inspect
 from collections.abc import Iterator
 
 import torch
+from torch import fx
 
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph, Stage, first_input
@@ -26,6 +28,10 @@ def faults(graph: Graph) -> Iterator[str]:
     for node in graph.fx.nodes:
         if node.op == "call_module" and node.target not in graph.ops:
             yield f"%{node.name} calls {node.target}, which the graph does not hold"
+        if node.op == "call_module" and not _suits_its_op(graph, node):
+            yield f"%{node.name} does not give {node.target} the inputs that it takes"
+        if node.op == "output" and not all(isinstance(each, fx.Node) for each in node.args[0]):
+            yield "an output is not a node"
         if node.op == "get_attr" and not hasattr(graph.tensors, node.target):
             yield f"%{node.name} reads {node.target}, which the graph does not hold"
         if node.op == "call_function" and graph.stage >= Stage.CANONICAL and not is_allowed(node.target):
@@ -46,6 +52,11 @@ def faults(graph: Graph) -> Iterator[str]:
             yield f"{layer.name} does not have one weight step a column"
         if isinstance(layer, ArrayLayer):
             yield from _array_faults(layer, graph.stage)
+
+
+def _suits_its_op(graph: Graph, node: fx.Node) -> bool:
+    needed = sum(each.default is each.empty for each in inspect.signature(graph.op(node).forward).parameters.values())
+    return len(node.args) == needed and all(isinstance(each, fx.Node) for each in node.args)
 
 
 def _array_faults(layer: ArrayLayer, stage: Stage) -> Iterator[str]:

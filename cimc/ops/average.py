@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor
 from torch.nn import functional
 
@@ -24,7 +25,7 @@ class Average(Op):
     form: Literal["mean", "adaptive", "window"]
     multiplier_bits: int
     fraction_bits: int = 0
-    axes: tuple[int, ...] = ()
+    axes: tuple[NonNegativeInt, ...] = ()
     keepdim: bool = False
     size: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()

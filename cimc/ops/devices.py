@@ -1,8 +1,5 @@
 """Choosing a torch device, and working on it without waiting for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -21,13 +18,6 @@ def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=device.type != "cpu")
-
-
-@contextmanager
-def forked_randomness(device: torch.device) -> Iterator[None]:
-    """Leave the random state of the CPU and of one device as it was, without waking any other GPU."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
 
 
 def narrow_gradients(device: torch.device, precision: str) -> torch.autocast:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from cimc.errors import CimcError
 from cimc.formats import read_record, read_tensors, reading, tensor_bytes, write_record
@@ -15,16 +15,13 @@ from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels.patches import Window
 from cimc.kernels.tiling import Block, Tile
 from cimc.preprocessing import Preprocessing
+from cimc.settings import Record
 from cimc.target import AnalogTarget, Bits
 
 DOMAIN = "ai.cimc"  # of the custom operators in model.onnx
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class TileRecord(_Record):
+class TileRecord(Record):
     """A part of a layer's matrix. Its copies stand one below the other from `array_row`, and get the same inputs."""
 
     layer: str
@@ -56,13 +53,13 @@ class TileRecord(_Record):
         )
 
 
-class ArrayRecord(_Record):
+class ArrayRecord(Record):
     index: NonNegativeInt
     chip: NonNegativeInt
     tiles: tuple[TileRecord, ...]
 
 
-class LayerRecord(_Record):
+class LayerRecord(Record):
     name: str
     window: Window
     rows: PositiveInt  # of one group
@@ -74,7 +71,7 @@ class LayerRecord(_Record):
     rescale: str
 
 
-class RescaleRecord(_Record):
+class RescaleRecord(Record):
     """Its tensors are `KEY.multiplier`, `KEY.offset` and `KEY.shift`."""
 
     name: str
@@ -83,7 +80,7 @@ class RescaleRecord(_Record):
     step: float  # the real value of one unit of the result
 
 
-class Plan(_Record):
+class Plan(Record):
     """program.json. Layers and rescales go by the `key` attribute of their nodes in model.onnx."""
 
     target: AnalogTarget

@@ -1,5 +1,6 @@
 """Runs a program: the device takes the array layers, and ONNX Runtime what lies between."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -95,7 +96,10 @@ class Session:
         layer, tiles = self.program.plan.layers[key], self._tiles[key]
         rescale = self.program.rescale(layer.rescale)
         codes = codes.astype(code_type(layer.input_bits, layer.signed))
-        patches = patches_of(np.moveaxis(codes, -1 - len(layer.window.kernel), -1), layer.window)
+        codes, window = np.moveaxis(codes, -1 - len(layer.window.kernel), -1), layer.window
+        if codes.shape[-1] * math.prod(window.kernel) != layer.rows * window.groups:
+            raise CimcError(f"program.json and model.onnx disagree on {layer.name}", "restore the build from a copy")
+        patches = patches_of(codes, window)
         result = np.empty((len(patches.bases), layer.columns), np.float32)
         step = max(1, _CODES_AT_ONCE // max(layer.columns, *(tile.rows for _, tile in tiles)))
         for first in range(0, len(result), step):

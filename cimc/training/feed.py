@@ -16,15 +16,12 @@ from cimc.ir.graph import Batch, Graph
 from cimc.ir.signature import Signature
 from cimc.ops import ranks
 from cimc.ops.devices import sent_to
+from cimc.ops.randomness import reseed
 from cimc.training.metrics import has_classes
 from cimc.training.recipe import Augmentation, Recipe
 
 _AGREEMENT = 0.9  # of the classes, before and after a change
 _SHIFT = 0.0625
-
-
-def reseed(*numbers: int) -> None:
-    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0]))
 
 
 class Feed:

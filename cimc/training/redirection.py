@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from cimc.ir.model import CompiledModel
 from cimc.ops import ranks
-from cimc.ops.devices import forked_randomness
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
+from cimc.ops.randomness import forked_randomness
 from cimc.ops.rounding import correction
 
 _MOST_STRENGTH, _STRENGTH_STEP = 0.5, 0.1

@@ -13,9 +13,10 @@ from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops import ranks
 from cimc.ops.devices import narrow_gradients
 from cimc.ops.host import BatchNorm
+from cimc.ops.randomness import reseed
 from cimc.training import monitor, stages
 from cimc.training.closed_loop import KLLoop
-from cimc.training.feed import Feed, reseed
+from cimc.training.feed import Feed
 from cimc.training.ledger import Ledger, Progress
 from cimc.training.losses import Objective, widened
 from cimc.training.metrics import choose_metric, main_output

@@ -16,6 +16,7 @@ from cimc.builds import check_destination, export
 from cimc.errors import CimcError
 from cimc.frontend.batches import calibration_batches
 from cimc.ir.model import CompiledModel, evaluating
+from cimc.ops.randomness import own_randomness
 from cimc.progress import Track, silently
 from cimc.target import AnalogTarget
 from cimc.trainer import train
@@ -76,7 +77,7 @@ def run_task(
         train(model, Draws(task.draw), recipe, loss=task.loss, track=track)
         board.add_chips("BAT" if analog else "QAT", model)
     summary = export(model, folder, force=True)
-    with compiler.own_randomness(0):
+    with own_randomness(0):
         sample = [batch for batch, _ in calibration_batches(task.calibration(), model.signature)]
     if task.calibrates_chip and analog:
         board.add_chips("per-chip calibration", model, name="runtime", folder=folder, calibration=sample)

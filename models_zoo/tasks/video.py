@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.compiler import own_randomness
 from cimc.engines import Run
 from cimc.frontend.batches import Labelled
+from cimc.ops.randomness import own_randomness
 from cimc.zoo.tasks.base import Task, normed, outputs, pick, psnr
 from cimc.zoo.tasks.datasets import labelled_pictures
 from cimc.zoo.tasks.sheets import grid, sheet

@@ -88,9 +88,7 @@ typedef struct {
 #define ABREAST 3
 #define STORE_BYTES STORE_BYTES_IN_TURN
 #define HELD HELD_BY_MASKS
-#include "vectors.h"
 #include "elementwise.h"
-#include "rescale.h"
 #include "product.h"
 #undef TARGET
 #undef NAME
@@ -128,9 +126,7 @@ typedef struct {
 #define ABREAST 6
 #define STORE_BYTES(to, x) _mm_storeu_si128((__m128i *)(to), _mm512_cvtepi32_epi8((VECTOR)(x)))
 #define HELD(x, low, high) (longs) _mm512_min_epi64(_mm512_max_epi64((VECTOR)(x), (VECTOR)(low)), (VECTOR)(high))
-#include "vectors.h"
 #include "elementwise.h"
-#include "rescale.h"
 #include "product.h"
 
 /* The paths that this processor can run, the fastest last. */
@@ -171,9 +167,7 @@ const char *cimc_paths(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "dot
 #define HELD HELD_BY_MASKS
 #define EVEN_PRODUCTS(a, b) (longs) vmull_s32(vmovn_s64((int64x2_t)(a)), vmovn_s64((int64x2_t)(b)))
 #define CENTRED_BYTE_SUM(x) vdotq_u32(vdupq_n_u32(-510u), (uint8x16_t)(x), vdupq_n_u8(1))
-#include "vectors.h"
 #include "elementwise.h"
-#include "rescale.h"
 #include "product.h"
 
 #else

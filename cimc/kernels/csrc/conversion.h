@@ -1,0 +1,106 @@
+/* From partial sums to the output. */
+
+/* Read noise, the ADC and the shift-add, for one vector of columns. The last three are constants. */
+TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t column, const ints *sums, int64_t first,
+                                 const uint32_t *keys, words *accs, const int probing, const int noisy, const int plain) {
+    ints lane;
+    for (int i = 0; i < LANES; i++) lane[i] = (int32_t)column + i;
+    const uint32_t next_pulse = (uint32_t)tile->columns * GOLDEN;
+    const floats gain = *(const floats *)(tile->gains + column), offset = *(const floats *)(tile->offsets + column);
+    const float unit = (float)job->cell_unit, read_step = (float)job->read_step;
+    const floats low = (floats){0} + (float)job->adc_low, high = (floats){0} + (float)job->adc_high;
+    const int32_t copies = (int32_t)tile->copies;
+    const int64_t count = job->pulses, left = job->positions - first;
+    const int step = count > 1 && plain ? __builtin_ctz((unsigned)job->places[1]) : 0;
+    /* A conversion is one long chain of dependent steps, so several positions go side by side. */
+#define EACH _Pragma("GCC unroll 12") for (int i = 0; i < ABREAST; i++)
+    for (int64_t p = 0; p < BLOCK && p < left; p += ABREAST) {
+        words acc[ABREAST] = {0}, hash[ABREAST];
+        floats sum[ABREAST], noise[ABREAST] = {0};
+        for (int64_t s = count - 1; s >= 0; s--) {
+            if (noisy) {
+                const words counter = (words)lane * GOLDEN + (uint32_t)s * next_pulse;
+                EACH hash[i] = counter + keys[p + i], hash[i] = (hash[i] ^ hash[i] >> 16) * MIX_FIRST;
+                EACH hash[i] = (hash[i] ^ hash[i] >> 15) * MIX_SECOND;
+                EACH noise[i] = AS_FLOATS((ints)CENTRED_BYTE_SUM(hash[i] ^ hash[i] >> 16)) * read_step;
+            }
+            EACH sum[i] = AS_FLOATS(sums[((p + i) * count + s) * WIDEST] * copies) * unit;
+            if (probing) {
+                const int64_t plane = job->parts * job->columns, entry = tile->part * job->columns + tile->column + column;
+                for (int i = 0; i < ABREAST && p + i < left; i++) {
+                    float *out = (float *)job->out + ((first + p + i) * count + s) * plane + entry;
+                    NAME(store)(out, (ints)sum[i], tile->columns - column);
+                    NAME(store)(out + job->positions * count * plane, (ints)noise[i], tile->columns - column);
+                }
+                continue;
+            }
+            if (noisy) EACH sum[i] += noise[i];
+            EACH sum[i] *= gain;
+            if (!plain) EACH sum[i] += offset;
+            EACH {
+                const words code = (words)ROUNDED(LESSER(GREATER(sum[i], low), high));
+                acc[i] = plain ? (acc[i] << step) + code : acc[i] + code * (uint32_t)job->places[s];
+            }
+        }
+        EACH accs[p + i] = acc[i];
+    }
+#undef EACH
+}
+
+/* Make up for drift, and take off the share of offset-coded cells. */
+TARGET static void NAME(correct)(const Tile *tile, const int32_t *driven, int64_t count, words *accs) {
+    for (int64_t p = 0; p < count; p++) {
+        if (tile->compensation != 1) accs[p] = (words)ROUNDED(AS_FLOATS((ints)accs[p]) * (float)tile->compensation);
+        if (tile->zero_gain) accs[p] -= (words)ROUNDED((floats){0} + (float)driven[p] * (float)tile->zero_gain);
+    }
+}
+
+/* Add one vector of columns to the block's totals. A layer with one tile a column needs none, and writes at once. */
+TARGET static void NAME(weigh)(const Job *job, const Tile *tile, int64_t column, const words *accs, int64_t first,
+                               int64_t count, void *totals) {
+    const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column;
+    const int cell_shift = (int)tile->cell_shift;
+    ints lane;
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    const ints factor = *(const ints *)((const int32_t *)job->factors + tile->part * columns + at) & (lane < (int32_t)left);
+    void *const out = job->out;
+    const Rescale rescale = job->rescale;
+    if (job->mode == WEIGHTED) {
+        for (int64_t p = 0; p < count; p++) {
+            const floats value = AS_FLOATS((ints)(accs[p] << cell_shift)) * (floats)factor;
+            if (job->parts == 1) NAME(store)((float *)out + (first + p) * columns + at, (ints)(value + 0.0f), left);
+            else *(floats *)((float *)totals + p * (columns + 16) + at) += value;
+        }
+    } else if (job->parts == 1) {
+        const NAME(Columns) by = NAME(columns_at)(&rescale, at);
+        for (int64_t p = 0; p < count; p++)
+            NAME(rescale_products)(&rescale, &by, (ints)accs[p], factor, out, (first + p) * columns + at, left);
+    } else
+        for (int64_t p = 0; p < count; p++) {
+            int64_t *restrict total = (int64_t *)totals + p * (columns + 16) + at;
+            const ints value = (ints)(accs[p] << cell_shift);
+#pragma GCC unroll 1
+            for (int i = 0; i < LANES; i++) total[i] += (int64_t)value[i] * factor[i];
+        }
+}
+
+/* The block's totals, into the output. */
+TARGET static void NAME(write)(const Job *job, int64_t first, const void *totals) {
+    const int64_t columns = job->columns, count = job->positions - first < BLOCK ? job->positions - first : BLOCK;
+    for (int64_t n = 0; n < columns; n += LANES) {
+        if (job->mode == WEIGHTED) {
+            for (int64_t p = 0; p < count; p++) {
+                const ints total = *(const ints *)((const float *)totals + p * (columns + 16) + n);
+                NAME(store)((float *)job->out + (first + p) * columns + n, total, columns - n);
+            }
+            continue;
+        }
+        const NAME(Columns) by = NAME(columns_at)(&job->rescale, n);
+        for (int64_t p = 0; p < count; p++) {
+            const int64_t *total = (const int64_t *)totals + p * (columns + 16) + n;
+            longs halves[2];
+            for (int i = 0; i < LANES; i++) halves[i % 2][i / 2] = total[i];
+            NAME(rescale_totals)(&job->rescale, &by, halves[0], halves[1], job->out, (first + p) * columns + n, columns - n);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+/* From pulses and cells to partial sums. */
+
+/* The partial sums of `width` vectors of columns, for the `used` rows of pulses. `width` and `wide` are constants. */
+TARGET INLINE void NAME(multiply)(const Tile *tile, const int32_t *matrix, int64_t column, const uint8_t *pulses,
+                                  int64_t rows, int64_t used, ints *sums, const int width, const int wide) {
+    const int64_t depth = tile->depth;
+    const int height = HEIGHT(width);
+    const int32_t *cells = matrix + column / 16 * depth * 16 + column % 16;
+    const int64_t next = LANES == 16 ? depth * 16 : LANES; /* from one vector of columns to the next */
+    for (int64_t row = 0; row < used; row += height) {
+        VECTOR sum[12][4];
+#pragma GCC unroll 12
+        for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+            for (int v = 0; v < width; v++) sum[r][v] = (VECTOR) * (const ints *)(tile->start + column + v * LANES);
+        int64_t d = 0;
+        do { /* a tile has at least one row; saying so keeps the sums in registers */
+            const int32_t *from = (const int32_t *)(pulses + ((d >> 4) * rows + row) * CHUNK) + (d & 15);
+            VECTOR cell[4];
+#pragma GCC unroll 4
+            for (int v = 0; v < width; v++) cell[v] = (VECTOR) * (const ints *)(cells + v * next + d * 16);
+#pragma GCC unroll 12
+            for (int r = 0; r < height; r++) {
+                int32_t word;
+                memcpy(&word, from + r * CHUNK / 4, 4);
+                const VECTOR pulse = (VECTOR)((ints){0} + word);
+#pragma GCC unroll 4
+                for (int v = 0; v < width; v++)
+                    sum[r][v] = wide ? DOT16(sum[r][v], pulse, cell[v]) : DOT8(sum[r][v], pulse, cell[v]);
+            }
+        } while (++d < depth);
+#pragma GCC unroll 12
+        for (int r = 0; r < height; r++)
+#pragma GCC unroll 4
+            for (int v = 0; v < width; v++) sums[(row + r) * WIDEST + v] = (ints)sum[r][v];
+    }
+}
+
+TARGET static void NAME(sums)(const Job *job, const Tile *tile, const int32_t *matrix, int64_t column,
+                              const uint8_t *pulses, ints *sums, int width) {
+    const int64_t rows = BLOCK * job->pulses, used = job->positions < BLOCK ? job->positions * job->pulses : rows;
+#define MULTIPLY(width) \
+    (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, 1) \
+               : NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, 0))
+    width == WIDEST ? MULTIPLY(WIDEST) : width == 2 ? MULTIPLY(2) : MULTIPLY(1);
+#undef MULTIPLY
+}
+
+/* Take the IR drop off the sums. `sums` has room for two more sets, and `sizes` holds the pulses without signs. */
+TARGET static void NAME(drop)(const Job *job, const Tile *tile, int64_t column, const uint8_t *pulses,
+                              const uint8_t *sizes, ints *sums, int width) {
+    const int64_t count = BLOCK * job->pulses * WIDEST;
+    ints *shaded = sums + count, *loads = shaded + count;
+    NAME(sums)(job, tile, tile->shaded, column, pulses, shaded, width);
+    NAME(sums)(job, tile, tile->magnitudes, column, sizes, loads, width);
+    for (int64_t row = 0; row < count; row += WIDEST)
+        for (int64_t i = row; i < row + width; i++) {
+            const floats load = (floats)LESSER(AS_FLOATS(loads[i]) * (float)tile->load, (floats){0} + 1);
+            sums[i] -= (ints)ROUNDED(load * (0.5f + load * (load * 0.05f - 0.2f)) * AS_FLOATS(shaded[i]));
+        }
+}
+
+/* int16 cells [column][row] into zeroed words as a tile holds them, and each column's total. */
+TARGET void NAME(cimc_pack)(const int16_t *cells, int32_t *out, int32_t *totals, int64_t columns, int64_t rows, int64_t wide) {
+    const int64_t per_word = wide ? 2 : 4, depth = (rows + per_word - 1) / per_word;
+    for (int64_t column = 0; column < columns; column++) {
+        const int16_t *restrict from = cells + column * rows;
+        int32_t *restrict to = out + column / 16 * depth * 16 + column % 16, total = 0;
+        for (int64_t k = 0; k < rows; k++) total += from[k];
+        totals[column] = total;
+        for (int64_t first = 0; first < rows; first += 256) {
+            const int64_t count = rows - first < 256 ? rows - first : 256;
+            union { int8_t narrow[256]; int16_t wide[256]; int32_t word[128]; } line;
+            line.word[(count - 1) / per_word] = 0;
+            if (wide) memcpy(line.wide, from + first, 2 * (size_t)count);
+            else for (int64_t k = 0; k < count; k++) line.narrow[k] = (int8_t)from[first + k];
+            for (int64_t d = 0; d * per_word < count; d++) to[(first / per_word + d) * 16] = line.word[d];
+        }
+    }
+}
