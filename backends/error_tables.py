@@ -9,6 +9,7 @@ from cimc import limits
 from cimc.errors import CimcError
 from cimc.settings import read_text
 
+_COLUMNS = ("conductance", "sigma", "mean")
 _HINT = "give the columns conductance, sigma and optionally mean, in one unit, with one line a measured level"
 
 
@@ -23,7 +24,9 @@ def read_error_table(path: Path) -> list[list[float]]:
     delimiter = max(",;\t", key=lines[start].count)
     header, *rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     names = [re.split(r"[^a-z]", cell.strip().lower())[0] for cell in header]  # a unit may follow the name
-    if sorted(filter(None, names)) not in (["conductance", "sigma"], ["conductance", "mean", "sigma"]):
+    # Another column could be a misspelt mean, unless the mean is there too.
+    known = sorted(name for name in names if name in _COLUMNS or (name and "mean" not in names))
+    if known not in (["conductance", "sigma"], sorted(_COLUMNS)):
         raise CimcError(f"{path}, line {start + 1}: the columns are {', '.join(header)}", _HINT)
     points = {}
     for number, cells in enumerate(rows, start + 2):
@@ -33,7 +36,7 @@ def read_error_table(path: Path) -> list[list[float]]:
         try:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise ValueError
-            conductance, *errors = (_number(named[name], delimiter) for name in ("conductance", "sigma", "mean"))
+            conductance, *errors = (_number(named[name], delimiter) for name in _COLUMNS)
         except ValueError:
             raise CimcError(
                 f"{path}, line {number}: cannot read {delimiter.join(cells)}",

@@ -1,5 +1,6 @@
 """Validated settings files: targets, layer rules and recipes all read this way."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,7 +70,10 @@ def validated(kind: type[S], values: Any, source: str) -> S:
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling is the cause.
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        key = ".".join(str(part) for part in fault["loc"])
+        # Where a key takes one of several types, pydantic adds the one that it tried.
+        key = ".".join(
+            str(part) for part in fault["loc"] if not re.match(r"constrained-|literal\[|function-|bool$", str(part))
+        )
         if fault["type"] == "extra_forbidden":
             hint = suggest(str(fault["loc"][-1]), _table_at(kind, fault["loc"][:-1]).model_fields)
             raise CimcError(f"{source}: unknown key {key}", hint) from None

@@ -91,7 +91,7 @@ def test_stuck_cells_adc_errors_and_drift_compensation():
 
 def test_a_measured_table_from_a_csv_file(tmp_path):
     (tmp_path / "errors.csv").write_text(
-        "Run 7\r\nConductance (µS);Sigma;Mean\r\n40,0;2;-4\r\n\r\n0;0;0\r\n", encoding="utf-8-sig"
+        "Run 7\r\nConductance (µS);Sigma;Mean;Note\r\n40,0;2;-4;wafer 3\r\n\r\n0;0;0\r\n", encoding="utf-8-sig"
     )
     (tmp_path / "chip.toml").write_text('base = "chipA"\n[device]\ntable = "errors.csv"\n')
     device = find_backend(tmp_path / "chip.toml").target.device
@@ -99,6 +99,7 @@ def test_a_measured_table_from_a_csv_file(tmp_path):
     assert (held.mean(), held.std()) == pytest.approx((0.45, 0.025), rel=0.02)
     for text, message in (
         ("conductance,sigma\n1,0,5\n", "line 2"),
+        ("conductance,sigma,maen\n1,0,5\n", "the columns are"),
         ("g,s\n1,2\n", "no header"),
         ("conductance,sigma\ninf,1\n", "line 2"),
         ("conductance,sigma\n1,-1\n", "device.table"),

@@ -150,6 +150,7 @@ def test_pins_from_a_file(tmp_path):
         ({"digital": ["33"]}, r"sensitivity: no layer matches 33\nhint: did you mean 3"),
         ({"weight_bits": 8}, "--weight-bits is 8, and chipA takes 2 to 4"),
         ({"layers": {"0": {"input_bits": 9}}}, "input_bits is 9"),
+        ({"layers": {"0": {"input_bits": "6"}}}, r"\[0\]: input_bits is '6'"),
         ({"layers": {"0": {"input_bits": "float"}}}, "an array cannot take"),
         ({"layers": {"0": {"weight_bit": 3}}}, "did you mean weight_bits"),
         ({"layers": {"input_bits": 3}}, "outside any table"),

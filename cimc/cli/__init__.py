@@ -1,5 +1,6 @@
 """The `cimc` command. Commands import torch only when they run."""
 
+import io
 import json
 import re
 import sys
@@ -45,6 +46,8 @@ _TAKING_SEVERAL = (
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has ± and µ
     try:
         app(_one_value_each(words), prog_name="cimc", obj=words)
     except Exception as error:

@@ -13,7 +13,8 @@ from cimc.training.memory import keep_freed_memory
 def bench_command(
     target: Annotated[str, Option(help="A backend's name, or a target TOML file.")] = "chipA",
     cases: Annotated[
-        list[str] | None, Option(help="Such as wide, transformer or resnet20-step.", show_default="all")
+        list[str] | None,
+        Option(help="Such as wide, transformer or resnet20-step.", show_default="all; on a CPU, all but resnet50-step"),
     ] = None,
     device: Device = "cpu",
     repeats: Annotated[int, Option(min=1)] = 7,
