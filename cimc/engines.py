@@ -117,5 +117,7 @@ def outputs_for(
         ):
             check_inputs(model, batch)
             results.append([each.numpy() for each in run(batch)])
+            if by_sample and len(batch[0]) > 1 and any(each.shape[:1] != batch[0].shape[:1] for each in results[-1]):
+                raise CimcError("on these inputs, the model does not give one output a sample", "check their size")
     joined = [np.concatenate(parts) if by_sample else parts[0] for parts in zip(*results, strict=True)]
     return dict(zip(model.signature.output_names(), joined, strict=True))

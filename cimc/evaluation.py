@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cimc import engines
-from cimc.errors import CimcError
+from cimc.errors import CimcError, suggest
 from cimc.frontend.batches import Data, batch_size, batches_of, calibration_batches
 from cimc.frontend.data import Dataset
 from cimc.ir.diagnosis import diagnose
@@ -15,10 +15,12 @@ from cimc.ops.randomness import own_randomness
 from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
 from cimc.target import AnalogTarget, age_in_seconds
-from cimc.training.metrics import choose_metric, main_output
+from cimc.training.labels import Wanted
+from cimc.training.metrics import choose_metric
 from cimc.training.stages import sample_of
 
 _BATCH = 100
+_METRICS: dict[str, Wanted] = {"auto": "auto", "accuracy": "classes", "mse": "values"}
 
 
 def evaluate(
@@ -31,18 +33,21 @@ def evaluate(
     track: Track = silently,
     calibrate_chip: Data | None = None,
     age: str | float | None = None,
+    metric: str = "auto",
 ) -> dict[str, Any]:
     """The metric in float, without noise, and on `trials` chips, `age` after their programming.
 
-    Integer labels give accuracy or perplexity, and float labels the mean squared error. Without labels the score is
-    against the float model. Where there is no noise to draw, `trials` is 0 and `mean` is the noise-free score. The
-    `runtime` and `onnx` engines run the files in `build`. With `calibrate_chip`, the runtime corrects each noisy
-    chip's offsets on a sample of those inputs.
+    Classes give accuracy or perplexity, and other labels the mean squared error, unless `metric` is "accuracy" or
+    "mse". Without labels the score is against the float model. Where there is no noise to draw, `trials` is 0 and
+    `mean` is the noise-free score. The `runtime` and `onnx` engines run the files in `build`. With `calibrate_chip`,
+    the runtime corrects each noisy chip's offsets on a sample of those inputs.
     """
+    if metric not in _METRICS:
+        raise CimcError(f"there is no metric {metric}", suggest(metric, _METRICS))
     if calibrate_chip is not None and engine != "runtime":
         raise CimcError("a chip is calibrated through its device interface", "use the runtime engine")
     elapsed, target = age_in_seconds(age), model.graph.target
-    scorer = Scorer(model, data, engine, Path(build) if build else None, track)
+    scorer = Scorer(model, data, engine, Path(build) if build else None, track, _METRICS[metric])
     engines.check_inputs(model, scorer.first)
     noise_free = scorer.on_chip(None, "noise-free")
     noisy = isinstance(target, AnalogTarget) and engine != "onnx"
@@ -56,6 +61,7 @@ def evaluate(
     )
     return {
         "metric": scorer.metric.name,
+        "labelled": scorer.metric.labelled,
         "engine": engine,
         "float": scorer.in_float(),
         "noise_free": noise_free,
@@ -87,17 +93,15 @@ class Scorer:
         engine: engines.EngineName = "torch",
         folder: Path | None = None,
         track: Track = silently,
+        wanted: Wanted = "auto",
     ) -> None:
         self.model, self.engine, self.folder, self.track = model, engine, folder, track
         self.data = data if isinstance(data, Dataset) or iter(data) is not data else list(data)
         self.calibration: list[Batch] = []
         self.size = batch_size(model.signature.inputs, _BATCH)
-        first = next(batches_of(self.data, model.signature, self.size), None)
-        if first is None:
-            raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
-        self.first, labels = first
+        self.metric = choose_metric(model, self.data, wanted)
+        self.first = next(batches_of(self.data, model.signature, self.size))[0]
         self.reference = engines.on_graph(model, model.reference)
-        self.metric = choose_metric(main_output(self.reference(self.first)), labels, model.provenance.preprocessing)
 
     def in_float(self) -> float:
         with evaluating(self.model.reference):
@@ -111,7 +115,7 @@ class Scorer:
         total, count = 0.0, 0
         batches = -(-len(self.data) // self.size) if isinstance(self.data, Dataset) else None
         for batch, labels in self.track(batches_of(self.data, self.model.signature, self.size), description, batches):
-            wanted = main_output(self.reference(batch)) if labels is None else labels.cpu()
-            terms, counted = self.metric.summed(main_output(run(batch)), wanted)
+            labels, teacher = (None, self.reference(batch)) if labels is None else (labels.cpu(), [])
+            terms, counted = self.metric.summed(run(batch), labels, teacher)
             total, count = total + terms.item(), count + counted
         return self.metric.score(total, count)

@@ -20,7 +20,7 @@ def evaluations(build: Path) -> list[dict[str, Any]]:
 
 def remember(build: Path, result: dict[str, Any]) -> None:
     """Add a result, in place of an earlier one of the same kind."""
-    kind = ("data", "engine", "age", "chip_calibrated")
+    kind = ("data", "engine", "age", "chip_calibrated", "metric")
     kept = [each for each in evaluations(build) if any(each.get(key) != result[key] for key in kind)]
     with contextlib.suppress(CimcError):  # a read-only build can still be scored
         write_record(build / FILE, {"evaluations": [*kept, result]})

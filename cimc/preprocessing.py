@@ -42,6 +42,15 @@ class Normalization(Record):
         mean, std = (np.array(values, np.float32).reshape(by_channel) for values in (self.mean, self.std))
         return (pixels.astype(np.float32) / np.float32(self.divisor) - mean) / std
 
+    def refuse_raw_pixels(self, values: np.ndarray, name: str) -> None:
+        """Floats are used as they are, so they must not be what this would still have to scale."""
+        reach = max(255 / self.divisor, *self.mean) / min(self.std)
+        if values.size and 8 * reach < values.max() <= 255 and values.min() >= 0:
+            raise CimcError(
+                f"input {name} holds floats up to {values.max():g}, and normalised pixels end at {reach:.3g}",
+                "floats are used as they are: save raw pixels as uint8, or normalise them yourself",
+            )
+
 
 class Resize(Record):
     """How a picture file is scaled before its centre is cropped. Sizes are in pixels, height first."""
@@ -86,6 +95,8 @@ class Preprocessing(Record):
                     f"compile with --normalize, as the model was trained: {_NORMALIZE_FORMS}",
                 )
             array = self.normalization.apply(array, spec.name)
+        elif wanted.kind == "f" and self.normalization and len(spec.shape) == 4:
+            self.normalization.refuse_raw_pixels(array, spec.name)
         with np.errstate(over="ignore", invalid="ignore"):
             prepared = np.asarray(array, dtype=wanted, order="C")
         if not np.isfinite(prepared if wanted.kind == "f" else array).all():

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from cimc import compiler, zoo
 from cimc.backends.registry import TargetLike
+from cimc.errors import CimcError
+from cimc.frontend.batches import batch_size
 from cimc.frontend.data import Dataset, load_data
 from cimc.frontend.model_file import load_model
 from cimc.frontend.shapes import parse_input_shapes
 from cimc.inputs import InputSpec
-from cimc.ir.model import CompiledModel
+from cimc.ir.model import CompiledModel, evaluating
 from cimc.preprocessing import Preprocessing
 
 
@@ -63,4 +66,23 @@ def compile_source(source: Source, target: TargetLike, **options: Any) -> Compil
 
 def read_data(model: CompiledModel, *paths: str | Path) -> Dataset:
     """Data files, prepared as the model's build remembers."""
-    return load_data([Path(each) for each in paths], model.signature.inputs, model.provenance.preprocessing)
+    data = load_data([Path(each) for each in paths], model.signature.inputs, model.provenance.preprocessing)
+    _check_size(model, data, paths[0])
+    return data
+
+
+def _check_size(model: CompiledModel, data: Dataset, path: str | Path) -> None:
+    """An axis can be free and still not take every size, as where a picture is flattened into a linear layer."""
+    specs, graph = model.signature.inputs, model.reference
+    batch = data.batch(np.arange(batch_size(specs, 2)) % len(data))[0]
+    for spec, given in zip(specs, batch, strict=True):
+        if given.shape[1:] != spec.shape[1:]:
+            try:
+                with evaluating(graph):
+                    graph(*(each.to(graph.device) for each in batch))
+            except CimcError as error:
+                raise CimcError(
+                    f"{path} has samples of shape {list(given.shape[1:])}, and on those {error.message}",
+                    f"it was compiled for samples of shape {list(spec.shape[1:])}",
+                ) from error
+            return

@@ -49,6 +49,7 @@ def sweep(
     calibration: Data | None = None,
     trials: int = 3,
     track: Track = silently,
+    metric: str = "auto",
 ) -> list[dict[str, Any]]:
     """One row for each combination of values. Each is calibrated again, on the inputs of `calibration` or `data`."""
     limits.SWEEP.check(math.prod(map(len, vary.values())), "the sweep")
@@ -58,7 +59,7 @@ def sweep(
     for point, target in track(zip(points, targets, strict=True), "points", len(points)):
         with own_randomness(0):
             other = retargeted(model, target, data if calibration is None else calibration)
-        scores = evaluate(other, data, trials, track=track)
+        scores = evaluate(other, data, trials, track=track, metric=metric)
         facts = summary(other)
         rows.append(
             point

@@ -20,7 +20,7 @@ from cimc.progress import Track, silently
 from cimc.settings import differences
 from cimc.training.feed import Feed
 from cimc.training.journal import Journal
-from cimc.training.losses import Objective, UserLoss
+from cimc.training.losses import WANTED, Objective, UserLoss
 from cimc.training.recipe import Recipe, RecipeLike, Stages, find_recipe
 from cimc.training.run import Run
 
@@ -58,11 +58,13 @@ def train(
     model.to(place).agree_across_ranks()
     with forked_randomness(place), torch.enable_grad():
         feed = Feed(data, model.signature, settings, place)
-        scorer = None if val is None else Scorer(model, val)
+        objective = Objective(model, feed.data, settings, loss)
+        # Scored as the training data is, so that the two figures of a log's entry can be compared.
+        scorer = None if val is None else Scorer(model, val, wanted=WANTED[settings.loss])
         validate = (
             (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed)) if scorer else None
         )
-        run = Run(model, feed, Objective(model, settings, loss), validate)
+        run = Run(model, feed, objective, validate)
         keeper = _Keeper(run, Path(build), resume, force) if build else None
         ranks.gathered(None)  # every rank has read the checkpoint before rank 0 writes one
         keeper, on_epoch = (keeper, on_epoch) if ranks.leads() else (None, None)

@@ -9,7 +9,7 @@ from torch import fx
 from cimc.errors import CimcError
 from cimc.frontend.modes import BATCH_NORM, DROPOUT
 from cimc.frontend.recurrences import STATES
-from cimc.ir.graph import Graph, Stage, first_input
+from cimc.ir.graph import Graph, Stage, first_input, samples_in
 from cimc.ir.operators import aten
 from cimc.kernels.patches import Window
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
@@ -53,7 +53,7 @@ class Canonicalize(Pass):
                 to_layer(graph, node, constants)
         graph.prune()
         graph.annotate(context.example)
-        samples = len(context.example[0]) if context.example[0].ndim > 1 else 1
+        samples = samples_in(context.example)
         for node, layer in graph.calls(Layer):
             layer.macs = math.prod(node.meta["shape"]) * layer.rows // samples
 

@@ -1,5 +1,6 @@
 """The `sensitivity` pass."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cimc.errors import CimcError
 from cimc.ir.graph import Graph, Stage
 from cimc.ops.layer import Layer, Pins
 from cimc.passes.overrides import Rules, apply_rules, check_width
@@ -40,7 +42,12 @@ class Sensitivity(Pass):
         for name in ("input_bits", "weight_bits"):
             if getattr(self, name) is not None:
                 check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)
-        for layer in layers[1 : len(layers) - self.widest_last]:
+        if math.isnan(self.threshold):
+            raise CimcError("the threshold is not a number", "give an LGVR, such as 1")
+        inner = layers[1 : len(layers) - self.widest_last]
+        if (self.input_bits or self.weight_bits) and not inner:
+            context.notes.append("the chosen widths apply to no layer: the first and the last need --layers")
+        for layer in inner:
             layer.pins = Pins(input_bits=self.input_bits, weight_bits=self.weight_bits)
         apply_rules(self.rules, layers, graph.target)
         for layer, ratio in zip(layers, _variance_ratios(graph, layers, context), strict=True):

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -213,3 +214,46 @@ def test_calibrating_each_chip_takes_off_its_offsets(cli):
 def test_bench_checks_and_times_every_contestant(cli):
     times = answer(cli, "bench --cases depthwise --repeats 1")["seconds"]["depthwise"]
     assert {"cimc", "float", "floor", "torch loop", "onnx"} <= times.keys() and min(times.values()) > 0
+
+
+def test_a_size_that_a_free_axis_cannot_take_is_refused_by_every_engine(cli):
+    module = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 2, 3), torch.nn.MaxPool2d(2), torch.nn.Flatten(), torch.nn.Linear(18, 3)
+    )
+    cimc.export(cimc.compile(module, "chipA", data=[torch.randn(4, 1, 8, 8)]), "build")
+    np.save("large.npy", large := np.ones((4, 1, 14, 14), np.float32))
+    for words in (
+        ["run", "--input", "large.npy", "-o", "y.npy"],
+        *([each, "--data", "large.npy"] for each in ("eval", "train")),
+    ):
+        status, _, err = cli(words[0], "build", *words[1:])
+        assert (
+            status == 2
+            and "large.npy has samples of shape [1, 14, 14]" in err
+            and "compiled for samples of shape [1, 8, 8]" in err
+        )
+    with pytest.raises(cimc.CimcError, match="cannot take 72 channels or features"):
+        cimc.runtime.load("build").run(large)
+    with pytest.raises(Exception, match="Cannot split"):
+        onnxruntime.InferenceSession("build/model.onnx").run(None, {"input": large})
+
+
+class Ratings(torch.nn.Module):
+    """Its inputs are named like operators, one is a bare id, and it ends in a bare squeeze."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.fc = torch.nn.Embedding(5, 2), torch.nn.Linear(5, 1)
+
+    def forward(self, embedding, cat):
+        return self.fc(torch.cat([self.table(embedding), cat], 1)).squeeze()
+
+
+def test_inputs_named_like_operators_one_id_a_sample_and_a_lone_last_sample(cli):
+    inputs = {"embedding": torch.arange(101) % 5, "cat": torch.randn(101, 3)}
+    model = cimc.compile(Ratings().eval(), "chipB", {name: each[:1] for name, each in inputs.items()}, [inputs])
+    assert cimc.export(model, "build")["inputs"] == {"embedding": "int64[?]", "cat": "float32[?,3]"}
+    np.savez("x.npz", **inputs)
+    for engine in ("torch", "runtime", "onnx"):
+        assert cli("run", "build", "--input", "x.npz", "-o", "y.npy", "--engine", engine)[0] == 0
+        assert np.load("y.npy").tolist() == model(**inputs).tolist()

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -243,7 +244,7 @@ class Flagged(nn.Module):
         return {"logits": y, "loss": y.sum() if return_loss else None, "more": Result(Pair(y[:, 0], x), "text")}
 
 
-def test_the_call_and_the_output_keep_their_structure(tmp_path):
+def test_the_call_and_the_output_keep_their_structure(tmp_path, monkeypatch):
     x, extra = torch.randn(4, 3), {"bias": torch.randn(4, 3)}
     cimc.export(cimc.compile(Flagged().eval(), "chipA", data=[{"x": x, "extra": extra}]), tmp_path)
     model = cimc.load(tmp_path)
@@ -261,8 +262,7 @@ def test_the_call_and_the_output_keep_their_structure(tmp_path):
     ]:
         with pytest.raises(CimcError, match=message):
             model(x, **arguments)
-    record = tmp_path / "graph.json"
-    record.write_text(record.read_text().replace("test_models:", "not_installed:"))
+    monkeypatch.delitem(sys.modules, __name__)  # as where the output's classes are not installed
     more = cimc.load(tmp_path)(x, extra)["more"]
     assert type(more) is dict and type(more["pair"]) is tuple
 

@@ -7,7 +7,7 @@ from support import engine_outputs
 
 import cimc
 
-ONCE_FAILED = [220]
+ONCE_FAILED = [220, 446]
 
 
 def pytest_generate_tests(metafunc):

@@ -85,7 +85,7 @@ def compile_command(
                 backend,
                 weight_bits=weight_bits,
                 input_bits=input_bits,
-                digital=digital or (),
+                digital=[name for word in digital or () for name in word.split(",")],
                 layers=layers,
                 threshold=threshold,
                 widest_last=widest_last,

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, show_table, working
-from cimc.cli.running import Build, Force
+from cimc.cli.running import Build, Force, MetricName
 from cimc.errors import CimcError
 from cimc.files import refuse_foreign, replacing_file, write_file
 from cimc.formats import write_table
@@ -41,6 +41,7 @@ def sweep_command(
     output: Annotated[
         Path | None, Option("-o", "--output", help="The plot goes beside it.", show_default="BUILD/sweep.csv")
     ] = None,
+    metric: MetricName = "auto",
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -57,7 +58,7 @@ def sweep_command(
     with working() as track:
         model = cimc.load(build)
         inputs = cimc.read_data(model, *calibration) if calibration else None
-        rows = cimc.sweep(model, fields, cimc.read_data(model, *data), inputs, trials, track)
+        rows = cimc.sweep(model, fields, cimc.read_data(model, *data), inputs, trials, track, metric)
     write_table(table, [rows[0], *(row.values() for row in rows)])
     with replacing_file(plot) as file:
         plots.sweep(rows, list(fields)).savefig(file, format="png", dpi=120, metadata={"Software": "cimc sweep"})

@@ -13,6 +13,9 @@ from cimc.measurements import remember
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
 Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not write.")]
+MetricName = Annotated[
+    Literal["auto", "accuracy", "mse"], Option("--metric", help="Read the labels as classes, or as values to match.")
+]
 Engine = Literal["torch", "runtime", "onnx"]
 
 
@@ -30,6 +33,7 @@ def eval_command(
         bool, Option("--calibrate-chip", help="Correct each chip's offsets, in the runtime.")
     ] = False,
     chip_data: Annotated[list[Path] | None, Option(help="Inputs for that.", show_default="those of --data")] = None,
+    metric: MetricName = "auto",
     as_json: Json = False,
 ) -> None:
     """Score a build: in float, without noise, and over noisy chips."""
@@ -41,7 +45,9 @@ def eval_command(
         scored = cimc.read_data(model, *data)
         inputs = cimc.read_data(model, *chip_data) if chip_data else scored if calibrate_chip else None
         engine = engine or ("torch" if inputs is None else "runtime")
-        result = cimc.evaluate(model, scored, trials, engine, seed, build, track, calibrate_chip=inputs, age=age)
+        result = cimc.evaluate(
+            model, scored, trials, engine, seed, build, track, calibrate_chip=inputs, age=age, metric=metric
+        )
     if not ranks.leads():
         return
     remember(build, result | {"data": ", ".join(each.name for each in data)})
@@ -54,6 +60,8 @@ def eval_command(
         chips = f"{trials} chip{'s' * (trials > 1)}" + ", each calibrated" * result["chip_calibrated"]
         rows.append([f"with noise, {chips}", texts["mean"] + f" ± {texts['std']}" * (trials > 1)])
     show_table([f"engine: {engine}", result["metric"]], rows)
+    if not result["labelled"]:
+        print("\nThe data has no labels, so these scores are against the float model's outputs.")
 
 
 def run_command(
@@ -82,6 +90,8 @@ def run_command(
             raise CimcError(
                 f"the model has several outputs: {', '.join(names)}", "give --output a name that ends in .npz"
             )
+        if output.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".pt"):
+            raise CimcError(f"run writes NumPy files, and {output} is not the name of one", "end it in .npy or .npz")
         if output.exists() and (output.samefile(source) or output.suffix.lower() not in (".npy", ".npz")):
             raise CimcError(f"{output} would be overwritten", "give --output another name, ending in .npy")
         engine = engine or ("runtime" if (build / "program.json").exists() else "onnx")

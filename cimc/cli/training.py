@@ -2,13 +2,16 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, working
 from cimc.cli.running import Build, Device
 from cimc.training.memory import keep_freed_memory
+
+if TYPE_CHECKING:
+    from cimc.training.metrics import Metric
 
 
 def train_command(
@@ -29,18 +32,28 @@ def train_command(
 ) -> None:
     """Train a build's accuracy back, and export it again."""
     import cimc
+    from cimc.evaluation import Scorer
+    from cimc.frontend.batches import some_of
     from cimc.frontend.user_code import load_function
     from cimc.ops import ranks
+    from cimc.training.losses import WANTED
+    from cimc.training.recipe import find_recipe
 
     keep_freed_memory()
     try:
         with working() as track, ranks.joined(device) as place:
             model = cimc.load(build)
+            samples, held_out = cimc.read_data(model, *data), cimc.read_data(model, *val) if val else None
+            settings = find_recipe(recipe)
+            # The labels of a user's own loss may mean anything.
+            judged = (held_out or (None if loss else some_of(samples, model.signature))) if ranks.leads() else None
+            scorer = judged and Scorer(model.to(place), judged, track=track, wanted=WANTED[settings.loss])
+            before = scorer.on_chip(0, "before training") if scorer else None
             log = cimc.train(
                 model,
-                cimc.read_data(model, *data),
-                recipe,
-                val=cimc.read_data(model, *val) if val else None,
+                samples,
+                settings,
+                val=held_out,
                 epochs=epochs,
                 stages=[name for word in stages for name in word.split(",")] if stages else None,
                 seed=seed,
@@ -52,6 +65,10 @@ def train_command(
                 on_epoch=lambda entry: print(_line(entry), file=sys.stderr),
                 track=track,
             )
+            if scorer and before is not None:
+                _compare(
+                    scorer.metric, before, scorer.on_chip(0, "after training"), "--val" if val else "some of --data"
+                )
     except KeyboardInterrupt:
         print("stopped; the same command with --resume goes on from the last checkpoint", file=sys.stderr)
         raise Exit(130) from None
@@ -61,6 +78,13 @@ def train_command(
         show_json(cimc.summary(model) | {"build": str(build), "log": log})
     else:
         print(f"trained and exported {build}; the log is {build / 'training' / 'log.jsonl'}")
+
+
+def _compare(metric: "Metric", before: float, after: float, where: str) -> None:
+    scores = f"{score_text(metric.name, before)} before training, {score_text(metric.name, after)} after"
+    print(f"{metric.name} of one noisy chip on {where}: {scores}", file=sys.stderr)
+    if after < before - 0.05 if metric.rises else after > 1.25 * before:
+        print("warning: training made the model worse; compile it again, and lower optimizer.rate", file=sys.stderr)
 
 
 def _line(entry: dict[str, Any]) -> str:

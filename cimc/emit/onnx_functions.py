@@ -98,7 +98,7 @@ def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | N
     """The padded codes as [batch, place, channel], the places as [position, tap], and the shape of the positions."""
     rank, codes = len(window.kernel), op.Cast("codes", to=TensorProto.INT32)
     if not rank:
-        return op.Reshape(codes, [1, -1, channels]), None, op.Shape(codes, end=-1)
+        return op.Reshape(_with_channels(op, codes, channels), [1, -1, channels]), None, op.Shape(codes, end=-1)
     padded = op.Pad(op.Transpose(codes, perm=[0, *range(2, rank + 2), 1]), [0, *window.padding, 0] * 2)
     index = op.named(np.zeros((1, 1, 1, 1), np.int64))
     sizes = [op.Shape(padded, end=1)]
@@ -108,7 +108,16 @@ def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | N
         along = op.Add(op.Reshape(starts, [1, -1, 1, 1]), np.arange(taps).reshape(1, 1, 1, -1) * gap)
         index = op.Reshape(op.Add(op.Mul(index, size), along), [-1, 1, math.prod(window.kernel[: axis + 1]), 1])
         sizes.append(op.Shape(starts))
-    return op.Reshape(padded, [0, -1, channels]), op.Reshape(index, [0, -1]), op.Concat(*sizes, axis=0)
+    return (
+        op.Reshape(_with_channels(op, padded, channels), [0, -1, channels]),
+        op.Reshape(index, [0, -1]),
+        op.Concat(*sizes, axis=0),
+    )
+
+
+def _with_channels(op: Builder, codes: str, channels: int) -> str:
+    """Fails on any other number of channels, which the reshapes that follow would take for more positions."""
+    return op.Split(codes, [channels], axis=-1)
 
 
 def _rows(op: Builder, pulses: str, index: str | None, layer: LayerRecord, heights: list[int]) -> list[str]:

@@ -7,14 +7,13 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim
 
 from cimc.emit.builder import Builder
 from cimc.emit.onnx_loops import scan
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
-from cimc.ir.tracing import quiet_tracing
+from cimc.ir.tracing import quiet_tracing, traced
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.layer import Layer
@@ -63,7 +62,7 @@ def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
     """An eval-mode model as ONNX, where `expand` writes each array layer, quantizer, rescale and quantized weight."""
     if (size := _stored_bytes(model.graph)) > _MOST_BYTES:
         raise CimcError(f"model.onnx would take {size / 1e9:.1f} GB, and ONNX ends at 2", "compile the model in parts")
-    proto = _traced(model)
+    proto = _converted(model)
     nodes = []
     for index, node in enumerate(proto.graph.node):
         if node.domain != _OPAQUE:
@@ -121,15 +120,13 @@ def _loop_body(graph: Graph, key: str, expand: Expansion, op: Builder, x: str) -
     return x
 
 
-def _traced(model: CompiledModel) -> onnx.ModelProto:
+def _converted(model: CompiledModel) -> onnx.ModelProto:
     specs = model.signature.inputs
     example = tuple(torch.ones(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs)
-    free = tuple(dict.fromkeys(spec.free, Dim.AUTO) for spec in specs)
     try:
         with quiet_tracing(), torch.no_grad():
-            program = torch.export.export(_Host(model.graph), example, dynamic_shapes=(free,))
-            names = {"input_names": [spec.name for spec in specs], "output_names": model.signature.output_names()}
-            proto = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names).model_proto  # type: ignore[union-attr, arg-type]
+            program = traced(_Host(model.graph), example, [spec.free for spec in specs])
+            converted: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -138,4 +135,15 @@ def _traced(model: CompiledModel) -> onnx.ModelProto:
             f"ONNX cannot express the model: {first_line(cause)}",
             "compute that part with other operators, or outside the compiled model",
         ) from error
-    return proto
+    _name_ends(converted.model.graph, [*(spec.name for spec in specs), *model.signature.output_names()])
+    return converted.model_proto
+
+
+def _name_ends(graph: Any, names: list[str]) -> None:
+    """Give the inputs and outputs the user's names. The exporter calls values after operators, such as `cat`."""
+    inner = [value for node in graph.all_nodes() for value in node.outputs]
+    for value in (*graph.inputs, *graph.initializers.values(), *inner):
+        if value.name in names:
+            value.name = f"host/{value.name}"
+    for value, name in zip((*graph.inputs, *graph.outputs), names, strict=True):
+        value.name = name

@@ -77,7 +77,10 @@ def _read(path: Path) -> Any:
 def _by_name(content: Mapping[Any, Any], names: list[str] | None) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     found = {str(key): value for key, value in content.items()}
     spare = [key for key in found if key not in (names or ())]
-    label = next((key for name in _LABEL_NAMES for key in spare if key.lower() == name), None)
+    labelled = [key for name in _LABEL_NAMES for key in spare if key.lower() == name]
+    if names is None and labelled[:2] == ["y", "labels"]:  # then y is an input too
+        names, labelled = [key for key in found if key != "labels"], ["labels"]
+    label = next(iter(labelled), None)
     labels = None if label is None else _array(found.pop(label))
     x = next((key for key in found if key.lower() == "x"), None)
     if names is None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,10 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
     """A data set's samples in `order` and in batches of `size`, or an iterable's batches as they come."""
     if isinstance(data, Dataset):
         order = np.arange(len(data)) if order is None else order
-        yield from (data.batch(order[first : first + size]) for first in range(0, len(order), size))
+        starts = list(range(0, len(order), size))
+        if size > 2 and len(order) > size and len(order) % size == 1 and 0 in signature.inputs[0].free:
+            starts[-1] -= 1  # a bare `squeeze()` would drop the axis of a lone last sample
+        yield from (data.batch(order[first:end]) for first, end in pairwise([*starts, len(order)]))
         return
     for item in items_of(data):
         args, kwargs, labels = split_call(item, len(signature.inputs))
@@ -89,6 +93,14 @@ def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
     if not found:
         raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
     return found
+
+
+def some_of(data: Dataset, signature: Signature) -> Dataset:
+    """About as many samples as calibration can afford, from all over a data set."""
+    count = min(_CALIBRATION_SAMPLES, max(2, int(_CALIBRATION_MACS / 4 / max(signature.macs, 1))))
+    step = -(-len(data) // count)
+    inputs = {name: each[::step] for name, each in data.inputs.items()}
+    return replace(data, inputs=inputs, labels=None if data.labels is None else data.labels[::step])
 
 
 def pieces(labelled: Labelled, specs: Sequence[InputSpec], size: int) -> Iterator[Labelled]:

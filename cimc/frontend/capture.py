@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,10 +19,10 @@ from cimc.frontend import modes
 from cimc.frontend.functional import functional, tidy
 from cimc.frontend.guards import input_specs
 from cimc.frontend.recurrences import SplitRecurrences
-from cimc.ir.graph import Batch, Graph
+from cimc.ir.graph import Batch, Graph, samples_in
 from cimc.ir.operators import arguments, base_name
 from cimc.ir.signature import Constant, Signature, Tree
-from cimc.ir.tracing import quiet_tracing
+from cimc.ir.tracing import quiet_tracing, traced
 from cimc.target import Target
 
 
@@ -67,7 +67,7 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
     call = _FlatCall(model, positional[: len(args)], given).eval()
     with FlopCounterMode(display=False) as counter:
         example, result = _working_example(call, [_plain(each) for each in found])
-    macs = counter.get_total_flops() // 2 // (len(example[0]) if example[0].ndim > 1 else 1)
+    macs = counter.get_total_flops() // 2 // samples_in(example)
     program = _exported(call, example)
     specs = input_specs(program, [each for name, tree in given.items() for each in tree.names(name)], example)
     program, notes = _with_training_mode(call, example, program)
@@ -114,7 +114,12 @@ def _float_copy(module: nn.Module) -> nn.Module:
 def _working_example(call: _FlatCall, given: list[Tensor]) -> tuple[list[Tensor], Tree]:
     """A batch of one would freeze the batch size, so it is doubled where the model can take that."""
     doubled = [torch.cat([each, each]) if each.ndim > 1 and len(each) == 1 else each for each in given]
-    for example in (doubled, given):
+    examples = [doubled, given]
+    if any(each.shape == (1,) for each in given) and all(each.shape[:1] in ((), (1,)) for each in given):
+        examples.insert(
+            0, [torch.cat([each, each]) if each.ndim else each for each in given]
+        )  # such as one id a sample
+    for example in examples:
         try:
             return example, call.traced([each.clone() for each in example])[0]
         except CimcError:
@@ -129,10 +134,10 @@ def _working_example(call: _FlatCall, given: list[Tensor]) -> tuple[list[Tensor]
 
 
 def _exported(call: _FlatCall, example: list[Tensor]) -> ExportedProgram:
-    free = tuple({axis: Dim.AUTO for axis, size in enumerate(each.shape) if size > 1} for each in example)
+    free = [[axis for axis, size in enumerate(each.shape) if size > 1] for each in example]
     try:
         with quiet_tracing():
-            program = torch.export.export(call, tuple(each.clone() for each in example), dynamic_shapes=(free,))
+            program = traced(call, example, free)
     except Exception as error:
         hint = "a graph cannot branch on values or leave torch: use torch.where, or move that code out of forward"
         raise CimcError(f"the model cannot be captured{_blame(error)}: {first_line(error)}", hint) from error

@@ -144,7 +144,10 @@ def _infer_spec(name: str, array: np.ndarray, preprocessing: Preprocessing) -> I
 
 def _checked_labels(labels: np.ndarray, classes: int) -> np.ndarray:
     if labels.dtype.kind not in "biuf":
-        raise CimcError(f"the labels are {labels.dtype.name} values", "save class numbers, counted from 0")
+        raise CimcError(
+            "the labels are " + ("texts" if labels.dtype.kind in "SU" else f"{labels.dtype.name} values"),
+            "save class numbers, counted from 0",
+        )
     if not np.isfinite(labels).all():
         raise CimcError("the labels hold NaN or infinite values", "remove or repair those samples")
     one_each = labels.shape[1:] in ((), (1,))

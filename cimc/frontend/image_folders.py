@@ -49,6 +49,11 @@ def read_pictures(
     loose = [file for file, folder in files if folder is None]
     if loose and folders:
         raise CimcError(f"{loose[0]} has no class, and other pictures do", "move it into the subfolder of its class")
+    # Where names or numbers give the classes, an empty folder of another name is a stray one.
+    known = {name.casefold() for name in preprocessing.classes}
+    named = {folder for folder in folders if folder.isdecimal() or folder.casefold() in known}
+    if named >= {folder for _, folder in files}:
+        folders = named
     numbers = _number_classes(paths[0], sorted(folders), preprocessing.classes) if folders else None
     labels = None if numbers is None else np.array([numbers[str(folder)] for _, folder in files])
     return _pixels(paths[0], [file for file, _ in files], specs, preprocessing), labels
@@ -105,7 +110,7 @@ def _number_classes(root: Path, folders: list[str], classes: Sequence[str]) -> d
     if {"train"} < set(folders) <= {"train", "val", "valid", "validation", "test"}:
         raise CimcError(f"{root} holds splits, not classes", f"give one of them, such as {root / 'train'}")
     if classes and (len(folders) != len(classes) or any(folder.casefold() in known for folder in folders)):
-        folder = next(folder for folder in folders if folder.casefold() not in known)
+        folder = min((folder for folder in folders if folder.casefold() not in known), key=str.isdecimal)
         raise CimcError(
             f"{root}: subfolder {folder} is not one of the model's {len(classes)} classes",
             f"name subfolders by class number or class name; {suggest(folder, classes)}",

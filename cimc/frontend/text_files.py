@@ -25,7 +25,7 @@ def read_texts(
     if settings is None:
         raise CimcError(
             f"{paths[0]} is text, and the model has no tokenizer",
-            "text needs a Hugging Face model with its tokenizer; save other data with np.savez(file, x=..., y=...)",
+            "for a table of pictures, give its folder; save other data with np.savez(file, x=..., y=...)",
         )
     if specs is None:
         length = min(DEFAULT_LENGTH, settings.max_length or DEFAULT_LENGTH)

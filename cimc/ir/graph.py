@@ -210,6 +210,13 @@ def first_input(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0]
 
 
+def samples_in(batch: Sequence[Tensor]) -> int:
+    """A lone vector of floats is one sample's features."""
+    first = batch[0]
+    lone = first.ndim == 1 and first.is_floating_point() and len(batch) == 1
+    return 1 if lone or not first.ndim else len(first)
+
+
 def all_outputs(graph: Graph, batches: Sequence[Batch]) -> Tensor:
     """Every float output over some batches, as one vector."""
     with torch.no_grad():

@@ -3,10 +3,12 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 
 import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
 
 
 @contextmanager
@@ -22,3 +24,17 @@ def quiet_tracing() -> Iterator[None]:
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
         logging.disable(silenced)
+
+
+def traced(module: nn.Module, example: Sequence[Tensor], free: Sequence[Collection[int]]) -> ExportedProgram:
+    """The module as torch exports it, with the `free` axes of each input left free where the module allows."""
+
+    def export(axes: Sequence[Collection[int]]) -> ExportedProgram:
+        shapes = tuple(dict.fromkeys(each, Dim.AUTO) for each in axes)
+        return torch.export.export(module, tuple(each.clone() for each in example), dynamic_shapes=(shapes,))
+
+    try:
+        return export(free)
+    except NotImplementedError:
+        # torch cannot solve for a size that is rounded down twice and then flattened, which all but fixes it anyway.
+        return export([{0} & set(each) for each in free])

@@ -10,8 +10,8 @@ from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale
 
-_RESHAPES = {"reshape", "flatten", "unflatten", "permute", "transpose", "t", "movedim", "squeeze", "unsqueeze"}
-_RESHAPES |= {"pixel_shuffle", "pixel_unshuffle"}
+RESHAPES = {"reshape", "flatten", "unflatten", "permute", "transpose", "t", "movedim", "squeeze", "unsqueeze"}
+RESHAPES |= {"pixel_shuffle", "pixel_unshuffle"}
 _MAX_POOLS = {f"max_pool{rank}d" for rank in (1, 2, 3)}
 
 
@@ -20,7 +20,7 @@ def commutes_with_rounding(graph: Graph, node: fx.Node) -> bool:
     name = base_name(node.target)
     if name == "pad":
         return not arguments(node)["value"]
-    return name == "relu" or name in _RESHAPES or name in _MAX_POOLS or bool(graph.op_of(node, Spread))
+    return name == "relu" or name in RESHAPES or name in _MAX_POOLS or bool(graph.op_of(node, Spread))
 
 
 def code_source(graph: Graph, node: fx.Node) -> Quantizer | None:

@@ -1,6 +1,5 @@
 """A layer on arrays: the chip's arithmetic forward, and proxy gradients backward."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -159,19 +158,13 @@ class ArrayLayer(Layer):
     def _on_gpu(self, x: Tensor) -> gpu_product.Product | None:
         if not (self.gains and gpu_product.takes(self.target, self.source.bits, x.device)):
             return None
-        self._check(x)
+        self.check_input(x)
         return gpu_product.Product(
             x.float(), self.source, self.weight_quantizer, self.gains, self.window, self.blocks(self.target), self.rows
         )
 
-    def _check(self, x: Tensor) -> None:
-        """The kernels trust these sizes."""
-        channels = self.rows // math.prod(self.window.kernel) * self.window.groups
-        if x.shape[self.channel_axis] != channels or min(self.output_shape(x.shape)[self.channel_axis :]) < 1:
-            raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
-
     def patches(self, x: Tensor) -> Patches:
-        self._check(x)
+        self.check_input(x)
         source, x = self.source, x.detach().movedim(self.channel_axis, -1)
         if not x.is_floating_point():
             return patches_of(x.numpy(), self.window)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cimc.errors import CimcError
 from cimc.ops.base import Op
 
 
@@ -37,6 +38,8 @@ class BatchNorm(Op):
         return self.normalized(x)
 
     def normalized(self, x: Tensor) -> Tensor:
+        if self.training and x.numel() == x.shape[1]:
+            raise CimcError(f"{self.name} cannot take statistics from one sample", "train on batches of two or more")
         return functional.batch_norm(
             x, self.running_mean, self.running_var, self.weight, self.bias, self.training, self.momentum, self.eps
         )

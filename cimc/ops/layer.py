@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cimc.errors import CimcError
 from cimc.kernels.patches import Window
 from cimc.kernels.tiling import Block, blocks_of
 from cimc.ops.base import Op
@@ -111,7 +112,16 @@ class Layer(Op):
         value = self.product(x, self.quantized_filters(), self.bias)
         return value.float() if self.weight_quantizer else value  # under autocast too
 
+    def check_input(self, x: Tensor) -> None:
+        """The kernels trust these sizes."""
+        channels = self.rows // math.prod(self.window.kernel) * self.window.groups
+        fits = x.ndim > self.rank and x.shape[self.channel_axis] == channels
+        if not fits or min(self.output_shape(x.shape)[self.channel_axis :]) < 1:
+            raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
+
     def product(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+        if not torch.compiler.is_exporting():  # there, comparing sizes would fix them
+            self.check_input(x)
         if not self.rank:
             return functional.linear(x, filters, bias)
         convolve, window = getattr(functional, f"conv{self.rank}d"), self.window

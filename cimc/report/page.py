@@ -25,7 +25,9 @@ def report(build: str | Path) -> str:
     facts, diagnosis = summary(model), model.provenance.diagnosis
     sums = [each for each in diagnosis if "partial_sums" in each]
     scored = evaluations(build)
-    latest = [each for each in scored if each["scores"] and each["data"] == scored[-1]["data"]]
+    latest = [
+        each for each in scored if each["scores"] and all(each[key] == scored[-1][key] for key in ("data", "metric"))
+    ]
     drawn = {
         "sensitivity": (plots.sensitivity, facts["layers"]),
         "errors": (plots.errors, diagnosis),

@@ -98,7 +98,9 @@ class Session:
         codes = codes.astype(code_type(layer.input_bits, layer.signed))
         codes, window = np.moveaxis(codes, -1 - len(layer.window.kernel), -1), layer.window
         if codes.shape[-1] * math.prod(window.kernel) != layer.rows * window.groups:
-            raise CimcError(f"program.json and model.onnx disagree on {layer.name}", "restore the build from a copy")
+            raise CimcError(
+                f"{layer.name} cannot take {codes.shape[-1]} channels or features", "check the input's size"
+            )
         patches = patches_of(codes, window)
         result = np.empty((len(patches.bases), layer.columns), np.float32)
         step = max(1, _CODES_AT_ONCE // max(layer.columns, *(tile.rows for _, tile in tiles)))

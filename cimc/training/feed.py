@@ -17,7 +17,7 @@ from cimc.ir.signature import Signature
 from cimc.ops import ranks
 from cimc.ops.devices import sent_to
 from cimc.ops.randomness import reseed
-from cimc.training.metrics import has_classes
+from cimc.training.labels import has_classes
 from cimc.training.recipe import Augmentation, Recipe
 
 _AGREEMENT = 0.9  # of the classes, before and after a change
@@ -81,7 +81,7 @@ class Feed:
             if isinstance(self.data, Dataset):
                 order = np.random.default_rng([self.recipe.seed, epoch]).permutation(len(self.data))
                 start = max(start, first)
-                order = order[ranks.rank() :: ranks.count()][start % self.steps * self.size :]
+                order = order[ranks.rank() :: ranks.count()][start % self.steps * self.size : self.steps * self.size]
             batches = batches_of(self.data, self.signature, self.size, order)
             for step in range(start, min(last, (epoch + 1) * self.steps)):
                 reseed(self.recipe.seed, 0, step, ranks.rank())

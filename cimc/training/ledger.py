@@ -8,7 +8,6 @@ from torch import Tensor, fx
 
 from cimc.errors import CimcError
 from cimc.ir.graph import Batch, Graph
-from cimc.training.metrics import Metric
 
 _UNREAD_STEPS = 32  # at most, on a GPU; their batches stay in memory
 
@@ -41,7 +40,6 @@ class Ledger:
 
     def __init__(self, device: torch.device) -> None:
         self.diverged = torch.zeros((), device=device)  # from 1 on, the optimizer leaves the parameters alone
-        self.metric: Metric | None = None
         self._unread: list[_Entry] = []
 
     @property

@@ -1,7 +1,6 @@
 """The training loss: the task's own, mixed with distillation from the float model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,13 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from cimc.errors import CimcError
+from cimc.frontend.batches import Data
 from cimc.ir.graph import Batch
 from cimc.ir.model import CompiledModel
 from cimc.ops.devices import sent_to
-from cimc.training.metrics import by_class, like, main_output
+from cimc.training.labels import Wanted
+from cimc.training.metrics import choose_metric
 from cimc.training.recipe import Recipe
 
 UserLoss = Callable[[Any, Tensor | None], Tensor]  # from the model's output, in its own structure, and the labels
+
+WANTED: dict[str, Wanted] = {"auto": "auto", "cross-entropy": "classes", "mse": "values", "l1": "values"}
 
 
 def widened(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -23,11 +26,11 @@ def widened(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [each.float() if each.is_floating_point() else each for each in outputs]
 
 
-@dataclass(frozen=True)
 class Objective:
-    model: CompiledModel
-    recipe: Recipe
-    own: UserLoss | None = None
+    def __init__(self, model: CompiledModel, data: Data, recipe: Recipe, own: UserLoss | None = None) -> None:
+        self.model, self.recipe, self.own = model, recipe, own
+        # The labels of a user's own loss may mean anything.
+        self.metric = None if own else choose_metric(model, data, WANTED[recipe.loss])
 
     def teacher(self, batch: Batch, labels: Tensor | None) -> list[Tensor] | None:
         """The float model's outputs, where the loss has a use for them."""
@@ -42,26 +45,42 @@ class Objective:
         return loss + weight * self._distilled(outputs, labels, teacher) if weight and teacher else loss  # type: ignore[return-value]
 
     def _task(self, outputs: Sequence[Tensor], labels: Tensor | None) -> Tensor:
+        device = outputs[0].device
         if self.own:
-            return self.own(
-                self.model.signature.result.fill(iter(outputs)),
-                None if labels is None else sent_to(outputs[0].device, labels),
-            )
-        if labels is None:
+            result = self.model.signature.result.fill(iter(outputs))
+            return _checked(self.own(result, None if labels is None else sent_to(device, labels)))
+        if labels is None or self.metric is None:
             raise CimcError("the data has no labels to train the float model on", "add labels, or skip the float stage")
-        output, kind = main_output(outputs), self.recipe.loss
-        if kind == "cross-entropy" and labels.is_floating_point():
-            return functional.cross_entropy(output, like(output, labels))
-        if kind == "cross-entropy" or (kind == "auto" and not labels.is_floating_point()):
-            return functional.cross_entropy(by_class(output, labels), sent_to(output.device, labels).long())
-        return (functional.l1_loss if kind == "l1" else functional.mse_loss)(output, like(output, labels))
+        reading = self.metric.reading
+        if reading.kind == "values":
+            return (functional.l1_loss if self.recipe.loss == "l1" else functional.mse_loss)(
+                *reading.values(outputs, labels)
+            )
+        wanted = (reading.shares if reading.kind == "shares" else reading.classes)(outputs, labels)
+        return functional.cross_entropy(reading.scores(outputs), sent_to(device, wanted))
 
     def _distilled(self, outputs: Sequence[Tensor], labels: Tensor | None, teacher: Sequence[Tensor]) -> Tensor:
         """Softened class scores where the labels are classes. Any other output is matched as it is."""
-        ours, theirs = main_output(outputs), main_output(teacher)
-        if labels is None or labels.is_floating_point() or self.own or self.recipe.loss in ("mse", "l1"):
-            pairs = [(one, other) for one, other in zip(outputs, teacher, strict=True) if one.is_floating_point()]
-            return torch.stack([functional.mse_loss(*pair) for pair in pairs]).sum()
-        temperature = self.recipe.distillation.temperature
-        ours, theirs = (functional.log_softmax(by_class(each, labels) / temperature, 1) for each in (ours, theirs))
-        return functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(1).mean() * temperature**2
+        errors = {
+            index: functional.mse_loss(ours, theirs)
+            for index, (ours, theirs) in enumerate(zip(outputs, teacher, strict=True))
+            if ours.is_floating_point()
+        }
+        if labels is None or self.metric is None or self.metric.reading.kind == "values":
+            return torch.stack(list(errors.values())).sum()
+        reading, temperature = self.metric.reading, self.recipe.distillation.temperature
+        ours, theirs = (functional.log_softmax(reading.scores(each) / temperature, 1) for each in (outputs, teacher))
+        loss = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
+        for index in errors.keys() - {reading.output}:  # relative, so that no output's unit drowns the classes
+            loss = loss + errors[index] / teacher[index].square().mean().clamp(min=1e-12)
+        return loss
+
+
+def _checked(loss: Any) -> Tensor:
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise CimcError(
+            f"the loss function returned {found}, which cannot be trained on",
+            "return one number as a tensor, without .item() or .detach()",
+        )
+    return loss.reshape(())

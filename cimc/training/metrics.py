@@ -1,86 +1,82 @@
-"""How a model's outputs are scored. Labels stay on the host until they are used, so checking them waits for no GPU."""
+"""How a model's outputs are scored."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from cimc.errors import CimcError
+from cimc.frontend.batches import Data, batch_size, batches_of
+from cimc.frontend.data import Dataset
+from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops.devices import sent_to
-from cimc.preprocessing import Preprocessing
+from cimc.training.labels import Reading, Wanted, has_classes, main_output, read_labels
+
+_JUDGED_SAMPLES = 64
+_JUDGED_LABELS = 2**24  # elements
 
 
 @dataclass(frozen=True)
 class Metric:
+    """Accuracy, perplexity or mse. Without labels, it is agreement or mse against the float model's output."""
+
     name: str
-    terms: Callable[[Tensor, Tensor], Tensor]  # from an output and what it should be; the score is about their mean
-    finish: Callable[[float], float] = float
-    of_classes: bool = False  # then a negative label marks a place that does not count
+    reading: Reading
+    labelled: bool
+
+    @property
+    def rises(self) -> bool:
+        """Whether more is better."""
+        return self.name in ("accuracy", "agreement")
 
     @torch.no_grad()
-    def summed(self, output: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
-        """The sum of one batch's terms, and how many count."""
-        terms = self.terms(output, wanted)
-        return terms.double().sum(), int((wanted >= 0).sum()) if self.of_classes else terms.numel()
+    def summed(
+        self, outputs: Sequence[Tensor], labels: Tensor | None, teacher: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, int]:
+        """The sum of one batch's terms, and how many count. `teacher` is needed where there are no labels."""
+        reading = self.reading
+        if (labels is not None) != self.labelled:
+            raise CimcError("some batches have labels, and others none", "give all of them labels, or none")
+        if self.name == "mse":
+            ours, wanted = reading.values(outputs, teacher[reading.output] if labels is None else labels)
+            return (ours - wanted).square().double().sum(), ours.numel()
+        scores = reading.scores(outputs)
+        if labels is None:
+            return (scores.argmax(1) == reading.scores(teacher).argmax(1)).double().sum(), len(scores)
+        classes = reading.classes(outputs, labels)
+        sent = sent_to(scores.device, classes)
+        terms = scores.argmax(1) == sent if self.rises else functional.cross_entropy(scores, sent, reduction="none")
+        return terms.double().sum(), int((classes >= 0).sum())
 
     def score(self, total: float, count: int) -> float:
-        return self.finish(total / max(count, 1))
+        mean = total / max(count, 1)
+        return math.exp(min(mean, 700)) if self.name == "perplexity" else mean
 
 
-def main_output(outputs: Sequence[Tensor]) -> Tensor:
-    """The first float output is the one that labels describe."""
-    return next((each for each in outputs if each.is_floating_point()), outputs[0])
-
-
-def by_class(scores: Tensor, labels: Tensor) -> Tensor:
-    """Class scores with the classes on axis 1, as cross-entropy takes them. One logit stands for two classes."""
-    if scores.shape in (labels.shape, (*labels.shape, 1)):
-        scores = functional.pad(scores.reshape(*labels.shape, 1), [1, 0])
-    if scores.shape[:-1] == labels.shape:
-        scores = scores.movedim(-1, 1)
-    if (*scores.shape[:1], *scores.shape[2:]) != labels.shape:
-        raise CimcError(
-            f"the output is {list(scores.shape)} and the labels {list(labels.shape)}", "give one class number a sample"
-        )
-    if labels.max() >= scores.shape[1]:
-        raise CimcError(
-            f"a label is {labels.max().item()}, and the model has {scores.shape[1]} classes", "count classes from 0"
-        )
-    return scores
-
-
-def like(output: Tensor, wanted: Tensor) -> Tensor:
-    """Float labels in the output's shape."""
-    if wanted.squeeze().shape != output.squeeze().shape:
-        raise CimcError(
-            f"the output is {list(output.shape)} and the float labels {list(wanted.shape)}",
-            "save class labels as integers, and regression targets in the output's shape",
-        )
-    return sent_to(output.device, wanted).reshape(output.shape).to(output.dtype)
-
-
-def has_classes(output: Tensor) -> bool:
-    return output.ndim == 2 and output.shape[1] > 1
-
-
-def choose_metric(output: Tensor, labels: Tensor | None, preprocessing: Preprocessing) -> Metric:
-    """Without labels, the float model's output stands for what the output should be."""
-    if labels is None and has_classes(output):
-        return Metric("agreement", lambda ours, theirs: ours.argmax(1) == theirs.argmax(1))
-    if labels is None or labels.is_floating_point():
-        return Metric("mse", lambda ours, wanted: (ours - like(ours, wanted)).square())
-    if preprocessing.tokenizer and preprocessing.tokenizer.next_token:
-        return Metric("perplexity", _surprise, lambda mean: math.exp(min(mean, 700)), of_classes=True)
-    return Metric("accuracy", _hits, of_classes=True)
-
-
-def _hits(scores: Tensor, labels: Tensor) -> Tensor:
-    return by_class(scores, labels).argmax(1) == sent_to(scores.device, labels)
-
-
-def _surprise(scores: Tensor, labels: Tensor) -> Tensor:
-    labels = sent_to(scores.device, labels).flatten()
-    return functional.cross_entropy(scores.flatten(0, -2), labels, reduction="none")
+def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> Metric:
+    """From the float model's outputs for one batch."""
+    size, order, every = batch_size(model.signature.inputs, _JUDGED_SAMPLES), None, None
+    if isinstance(data, Dataset):
+        order = np.linspace(0, len(data) - 1, size).astype(int)  # from all over, since data is often sorted by class
+        every = None if data.labels is None else torch.tensor(data.labels[:: 1 + data.labels.size // _JUDGED_LABELS])
+    first = next(batches_of(data, model.signature, size, order), None)
+    if first is None:
+        raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
+    (batch, labels), graph = first, model.reference
+    with evaluating(graph):
+        outputs = graph(*(each.to(graph.device) for each in batch))
+    if labels is None:
+        index = main_output(outputs)
+        if wanted == "values" or not has_classes(outputs[index]):
+            return Metric("mse", Reading("values", index), labelled=False)
+        return Metric("agreement", Reading("numbers", index), labelled=False)
+    reading, tokenizer = (
+        read_labels(graph, outputs, labels.cpu(), wanted, every),
+        model.provenance.preprocessing.tokenizer,
+    )
+    name = "mse" if reading.kind == "values" else "perplexity" if tokenizer and tokenizer.next_token else "accuracy"
+    return Metric(name, reading, labelled=True)

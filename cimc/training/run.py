@@ -19,7 +19,6 @@ from cimc.training.closed_loop import KLLoop
 from cimc.training.feed import Feed
 from cimc.training.ledger import Ledger, Progress
 from cimc.training.losses import Objective, widened
-from cimc.training.metrics import choose_metric, main_output
 from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
@@ -138,7 +137,7 @@ class Run:
             progress.direction_errors.append(asdict(self.rgr.probe(lambda: forward()[1])))
         outputs, loss = forward()
         loss.backward()
-        self._update(batch, loss.detach(), self._scored(main_output(outputs), labels, teacher))
+        self._update(batch, loss.detach(), self._scored(outputs, labels, teacher))
         progress.step += 1
 
     def catch_up(self) -> None:
@@ -158,18 +157,16 @@ class Run:
             self.schedule.step()
         self.model.provenance.trained = True
 
-    def _scored(self, output: Tensor, labels: Tensor | None, teacher: list[Tensor] | None) -> tuple[Tensor, int]:
-        wanted = main_output(teacher) if labels is None and teacher else labels
-        if wanted is None or self.objective.own:
-            return output.new_zeros((), dtype=torch.float64), 0
-        metric = self.ledger.metric = choose_metric(output, labels, self.model.provenance.preprocessing)
+    def _scored(self, outputs: list[Tensor], labels: Tensor | None, teacher: list[Tensor] | None) -> tuple[Tensor, int]:
+        if (metric := self.objective.metric) is None:
+            return outputs[0].new_zeros((), dtype=torch.float64), 0
         self.progress.metric = metric.name
-        return metric.summed(output, wanted)
+        return metric.summed(outputs, labels, teacher or ())
 
     def end_epoch(self) -> dict[str, Any]:
         """Log the epoch, and let the closed loop act unless too little training is left to make use of it."""
         self.catch_up()
-        progress, errors, metric = self.progress, self.progress.direction_errors, self.ledger.metric
+        progress, errors, metric = self.progress, self.progress.direction_errors, self.objective.metric
         reseed(self.recipe.seed, _EPOCH_END, progress.step)
         entry: dict[str, Any] = {
             "epoch": round(progress.step / self.feed.steps, 3),

@@ -52,9 +52,16 @@ def test_bad_normalize(text, message):
 
 
 def test_floats_are_only_cast():
-    prepared = UNIT.prepare(PIXELS.astype(">f8"), COLOUR)
+    prepared = UNIT.prepare((PIXELS / 32).astype(">f8"), COLOUR)
     assert prepared.dtype == np.float32
-    np.testing.assert_array_equal(prepared, PIXELS)
+    np.testing.assert_array_equal(prepared, PIXELS / 32)
+
+
+def test_raw_pixels_as_floats_are_refused_where_the_model_is_known_to_take_less():
+    with pytest.raises(CimcError, match="holds floats up to 119, and normalised pixels end at 1"):
+        UNIT.prepare(PIXELS.astype(float), COLOUR)
+    for knows_no_better in (Preprocessing(), Preprocessing().with_normalize("none")):
+        np.testing.assert_array_equal(knows_no_better.prepare(PIXELS.astype(float), COLOUR), PIXELS)
 
 
 def test_layouts():
