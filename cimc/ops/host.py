@@ -39,7 +39,9 @@ class BatchNorm(Op):
 
     def normalized(self, x: Tensor) -> Tensor:
         if self.training and x.numel() == x.shape[1]:
-            raise CimcError(f"{self.name} cannot take statistics from one sample", "train on batches of two or more")
+            raise CimcError(
+                f"BatchNorm {self.name} cannot take statistics from one sample", "train on batches of two or more"
+            )
         return functional.batch_norm(
             x, self.running_mean, self.running_var, self.weight, self.bias, self.training, self.momentum, self.eps
         )

@@ -117,7 +117,9 @@ class Layer(Op):
         channels = self.rows // math.prod(self.window.kernel) * self.window.groups
         fits = x.ndim > self.rank and x.shape[self.channel_axis] == channels
         if not fits or min(self.output_shape(x.shape)[self.channel_axis :]) < 1:
-            raise CimcError(f"{self.name} cannot take an input of shape {list(x.shape)}", "check the input's size")
+            raise CimcError(
+                f"layer {self.name} cannot take an input of shape {list(x.shape)}", "check the input's size"
+            )
 
     def product(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.compiler.is_exporting():  # there, comparing sizes would fix them

@@ -99,7 +99,7 @@ class Session:
         codes, window = np.moveaxis(codes, -1 - len(layer.window.kernel), -1), layer.window
         if codes.shape[-1] * math.prod(window.kernel) != layer.rows * window.groups:
             raise CimcError(
-                f"{layer.name} cannot take {codes.shape[-1]} channels or features", "check the input's size"
+                f"layer {layer.name} cannot take {codes.shape[-1]} channels or features", "check the input's size"
             )
         patches = patches_of(codes, window)
         result = np.empty((len(patches.bases), layer.columns), np.float32)
