@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load, save
 
 from cimc import measurements
@@ -16,7 +17,7 @@ from cimc.errors import CimcError
 from cimc.folders import replacing
 from cimc.formats import read_record, reading, stored, write_record
 from cimc.ir.graph import Stage
-from cimc.ir.model import CompiledModel, Provenance, evaluating
+from cimc.ir.model import CompiledModel, Provenance, check_compiled, evaluating
 from cimc.ir.saving import dump_graph, restore_graph
 from cimc.ir.signature import Signature
 from cimc.ops.layer import Layer
@@ -30,6 +31,7 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
 
     Without `force`, a model that was never trained does not replace a trained build.
     """
+    check_compiled(model, "cimc.export")
     folder = Path(folder)
     owned = check_destination(folder, force or model.provenance.trained)
     _check_exportable(model)
@@ -55,6 +57,7 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
     return written
 
 
+@torch.inference_mode(False)  # so that it can be trained
 def load_build(folder: str | Path) -> CompiledModel:
     """The compiled model of a build, in eval mode. It needs neither the model's code nor its file."""
     folder = Path(folder)

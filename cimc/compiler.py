@@ -19,6 +19,7 @@ from cimc.frontend.synthesis import guessed_inputs
 from cimc.inputs import InputSpec, root_mean_square
 from cimc.ir.diagnosis import diagnose
 from cimc.ir.model import CompiledModel, Provenance
+from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.randomness import own_randomness
 from cimc.passes.standard import PassOptions, standard_passes
 from cimc.pipeline.manager import Context, Observer, run_passes
@@ -50,6 +51,8 @@ def compile(
     """
     if not isinstance(module, nn.Module):
         raise CimcError(f"cimc.compile takes an nn.Module, not a {type(module).__name__}", "load the model first")
+    if any(isinstance(each, CompiledModel) for each in module.modules()):
+        raise CimcError("the module is compiled already, or holds a part that is", "compile the float model as a whole")
     for name in options.keys() - PassOptions.__dataclass_fields__.keys():
         raise CimcError(f"cimc.compile has no option {name}", suggest(name, PassOptions.__dataclass_fields__))
     backend = find_backend(target)
@@ -88,7 +91,16 @@ def compile(
     provenance.notes, provenance.passes = context.notes, history.texts
     model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
     model.backend = backend
-    return model.train(module.training)
+    return _in_the_modes_of(module, model)
+
+
+def _in_the_modes_of(module: nn.Module, model: CompiledModel) -> CompiledModel:
+    """Also a single BatchNorm or dropout that was put in eval mode stays so, until the next `train()`."""
+    resting = {name for name, each in module.named_modules() if not each.training}
+    for op in model.train(module.training).graph.ops.values():
+        if isinstance(op, BatchNorm | Dropout | DropoutRate) and op.name in resting:
+            op.eval()
+    return model
 
 
 def _example(

@@ -1,7 +1,7 @@
 """The three ways to run a compiled model, behind one call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -40,7 +40,7 @@ def engine(
     With `calibration`, the runtime first corrects that chip's offsets on those batches.
     """
     if name == "torch":
-        with evaluating(model), nullcontext() if seed is None else programmed(model, seed, age):
+        with evaluating(model), programmed(model, seed, age):
             yield on_graph(model, model.graph)
         return
     if folder is None:

@@ -10,7 +10,7 @@ from cimc.frontend.batches import Data, batch_size, batches_of, calibration_batc
 from cimc.frontend.data import Dataset
 from cimc.ir.diagnosis import diagnose
 from cimc.ir.graph import Batch
-from cimc.ir.model import CompiledModel, evaluating
+from cimc.ir.model import CompiledModel, check_compiled, evaluating
 from cimc.ops.randomness import own_randomness
 from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
@@ -42,6 +42,7 @@ def evaluate(
     `mean` is the noise-free score. The `runtime` and `onnx` engines run the files in `build`. With `calibrate_chip`,
     the runtime corrects each noisy chip's offsets on a sample of those inputs.
     """
+    check_compiled(model, "cimc.evaluate")
     if metric not in _METRICS:
         raise CimcError(f"there is no metric {metric}", suggest(metric, _METRICS))
     if calibrate_chip is not None and engine != "runtime":

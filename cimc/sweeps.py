@@ -18,6 +18,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.randomness import own_randomness
 from cimc.ops.rescale import Rescale
 from cimc.passes.error_model import weight_noise
+from cimc.passes.fit import NO_ROOM
 from cimc.passes.overrides import check_pins
 from cimc.passes.tile import give_tiles
 from cimc.progress import Track, silently
@@ -53,6 +54,13 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """One row for each combination of values. Each is calibrated again, on the inputs of `calibration` or `data`."""
     limits.SWEEP.check(math.prod(map(len, vary.values())), "the sweep")
+    if {"array.max_chips", "array.per_chip"} & set(vary) and any(
+        NO_ROOM in each.reason for each in model.graph.every(Layer)
+    ):
+        raise CimcError(
+            "some layers of this build did not fit, and a sweep moves none onto arrays",
+            "compile once for each number of chips",
+        )
     points = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
     targets = [_changed(model.graph.target, point) for point in points]
     rows = []
@@ -92,6 +100,11 @@ def retargeted(model: CompiledModel, target: Target, data: Data) -> CompiledMode
 def _changed(target: Target, point: Mapping[str, Any]) -> Target:
     values = target.model_dump(mode="json")
     for field, value in point.items():
+        if field.partition(".")[0] in AnalogTarget.model_fields.keys() - values.keys():
+            raise CimcError(
+                f"{target.name} has no arrays, and so no {field}", "vary its precision, or compile for a chip"
+            )
+        value = [value] if field.endswith(".levels") and isinstance(value, int) else value
         for key in reversed(field.split(".")):
             value = {key: value}
         values = merged(values, value)

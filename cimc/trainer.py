@@ -12,7 +12,7 @@ from cimc.errors import CimcError, suggest
 from cimc.evaluation import Scorer
 from cimc.formats import reading
 from cimc.frontend.batches import Data
-from cimc.ir.model import CompiledModel
+from cimc.ir.model import CompiledModel, check_compiled
 from cimc.ops import ranks
 from cimc.ops.devices import available_device
 from cimc.ops.randomness import forked_randomness
@@ -49,8 +49,7 @@ def train(
     With `build`, the checkpoint and the log go into that folder as the run goes, and the model is exported to it at
     the end. `resume` goes on from that checkpoint, and `force` starts again in spite of it.
     """
-    if not isinstance(model, CompiledModel):
-        raise CimcError(f"cimc.train takes a compiled model, not a {type(model).__name__}", "call cimc.compile first")
+    check_compiled(model, "cimc.train")
     if resume and build is None:
         raise CimcError("there is no checkpoint to resume from", "give the build folder of the run")
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)

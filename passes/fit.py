@@ -8,6 +8,8 @@ from cimc.ops.layer import Layer
 from cimc.pipeline.manager import Context, Pass
 from cimc.target import AnalogTarget
 
+NO_ROOM = "it does not fit within max_chips"
+
 
 @dataclass(frozen=True)
 class Fit(Pass):
@@ -44,7 +46,7 @@ class Fit(Pass):
                 chosen.add(layer)
             else:
                 layer.input_bits = layer.weight_bits = None
-                layer.reason = f"it does not fit within max_chips = {target.array.max_chips}"
+                layer.reason = f"{NO_ROOM} = {target.array.max_chips}"
 
 
 def planned_layers(graph: Graph) -> list[Layer]:

@@ -180,3 +180,42 @@ def test_a_layer_name_stays_text_in_the_mapping_table(tmp_path):
     module.add_module("=1+1", torch.nn.Linear(12, 2))
     cimc.export(cimc.compile(module, "chipA", data=[X]), tmp_path)
     assert (tmp_path / "mapping.csv").read_text().splitlines()[1].startswith("0,0,'=1+1,")
+
+
+def test_a_chip_reaches_neither_a_copy_nor_the_noise_free_score(build):
+    model = cimc.load(build)
+    wanted, scores = model(X), cimc.evaluate(model, [X], trials=1, metric="mse")
+    with cimc.programmed(model, seed=4):
+        twin = copy.deepcopy(model)
+        assert cimc.evaluate(model, [X], trials=1, metric="mse") == scores and not torch.equal(model(X), wanted)
+    assert torch.equal(twin(X), wanted)
+
+
+def test_a_model_loaded_in_inference_mode_trains(build):
+    with torch.inference_mode():
+        model = cimc.load(build)
+    before = model(X)
+    assert not torch.equal(take_steps(model, torch.optim.SGD(model.parameters(), 0.1), range(1)), before)
+
+
+def test_slips_in_python_are_named(build):
+    def refused(message, call, *arguments, **options):
+        with pytest.raises(CimcError, match=message):
+            call(*arguments, **options)
+
+    model, wrapped = cimc.load(build), torch.nn.Sequential(cimc.load(build))
+    refused("compiled already", cimc.compile, wrapped, "chipA", data=[X])
+    refused("cimc.export takes a compiled model, not a Sequential", cimc.export, wrapped, build)
+    refused("lazy layers", cimc.compile, torch.nn.LazyLinear(2), "chipA", data=[X])
+    retiled = cimc.compile(mlp(), "chipA", data=[X], layers={"0": {"tile_rows": 5}})
+    refused("the state has .*log_dac of shape", model.load_state_dict, retiled.state_dict())
+    refused("every parameter .* is frozen", cimc.train, model.requires_grad_(False), [X])
+    refused(
+        "has no arrays, and so no adc.bits",
+        cimc.sweep,
+        cimc.compile(mlp(), "digital", data=[X]),
+        {"adc.bits": [3]},
+        [X],
+    )
+    crowded = cimc.compile(mlp(), chip(array={"per_chip": 1, "max_chips": 1}), data=[X])
+    refused("a sweep moves none onto arrays", cimc.sweep, crowded, {"array.max_chips": [9]}, [X])

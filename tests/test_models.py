@@ -347,3 +347,11 @@ def test_a_host_operator_that_fails_is_named():
     model = cimc.compile(module, "chipA", data=[torch.randint(5, (8, 3))])
     with pytest.raises(CimcError, match=r"embedding.* in 0 failed: index out of range"):
         model(torch.full((1, 3), 5))
+
+
+def test_a_batch_norm_in_eval_mode_rests_until_the_next_train():
+    module, x = mlp().train(), torch.randn(64, 12) + 3
+    module[1].eval()
+    model = cimc.compile(module, lossless(), data=[x])
+    assert model.training and relative_error(model(x), module(x)) < 0.03
+    assert relative_error(model.train()(x), module.train()(x)) < 0.03

@@ -69,7 +69,7 @@ def sweep_command(
         [
             *(row[field] for field in fields),
             score_text(row["metric"], row["noise_free"]),
-            f"{score_text(row['metric'], row['mean'])} ± {score_text(row['metric'], row['std'])}",
+            f"{score_text(row['metric'], row['mean'])} ± {score_text(row['metric'], row['std'])}" if trials else "-",
             row["arrays"],
             f"{row.get('energy_pj', 0) / 1e6:.4g}",
             f"{row.get('latency_ns', 0) / 1e3:.4g}",

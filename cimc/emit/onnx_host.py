@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from cimc.emit.builder import Builder
 from cimc.emit.onnx_loops import scan
+from cimc.emit.substitutes import for_export
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
@@ -125,7 +126,7 @@ def _converted(model: CompiledModel) -> onnx.ModelProto:
     example = tuple(torch.ones(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs)
     try:
         with quiet_tracing(), torch.no_grad():
-            program = traced(_Host(model.graph), example, [spec.free for spec in specs])
+            program = traced(_Host(for_export(model.graph)), example, [spec.free for spec in specs])
             converted: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     except Exception as error:
         cause: BaseException = error

@@ -97,6 +97,8 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _float_copy(module: nn.Module) -> nn.Module:
     check_size(module, "the model")
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise CimcError("the model has lazy layers without weights", "call it once, or load its weights, first")
     # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
     computed = (each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor))
     model = copy.deepcopy(module, {id(each): each.detach().clone() for each in computed if not each.is_leaf})

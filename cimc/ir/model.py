@@ -134,16 +134,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def programmed(model: CompiledModel, seed: int = 0, age: str | float | None = None) -> Iterator[CompiledModel]:
+def programmed(model: CompiledModel, seed: int | None = 0, age: str | float | None = None) -> Iterator[CompiledModel]:
     """Run on one chip: its programming errors are drawn once from `seed`, and every conversion has read noise.
 
-    `age` is the time since programming, such as "1h"; without it, the target's own applies.
+    `age` is the time since programming, such as "1h"; without it, the target's own applies. A seed of None takes
+    the model off any chip.
     """
     elapsed = age_in_seconds(age)
     layers = [layer for _, layer in model.graph.calls(ArrayLayer)]
     before = [layer.chip for layer in layers]
     for index, layer in enumerate(layers):
-        layer.chip = Chip((seed % 2**64, index), age=elapsed)
+        layer.chip = None if seed is None else Chip((seed % 2**64, index), age=elapsed)
     try:
         yield model
     finally:
@@ -166,3 +167,16 @@ def _refuse_foreign_state(model: CompiledModel, state: dict[str, Any], prefix: s
             raise CimcError(f"the state was saved for {key} = {theirs}, and this model has {ours}", hint)
     for key in sorted(saved["ops"].keys() ^ set(model.graph.ops)):
         raise CimcError(f"the state was saved for another graph: only one of the two has {key}", hint)
+    for key, own in model.graph.state_dict().items():
+        if (theirs := state.get(f"{prefix}graph.{key}", own)).shape != own.shape:
+            raise CimcError(
+                f"the state has {key} of shape {list(theirs.shape)}, and this model {list(own.shape)}",
+                f"{hint}; after a recipe that adds row copies, load the build instead",
+            )
+
+
+def check_compiled(model: object, function: str) -> None:
+    if not isinstance(model, CompiledModel):
+        raise CimcError(
+            f"{function} takes a compiled model, not a {type(model).__name__}", "pass what cimc.compile returns"
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -71,6 +71,9 @@ class ArrayLayer(Layer):
         self.noise_share = 1.0  # of the target's noise, in training
         self.chip: Chip | None = None
         self._kept = Memo[_Programmed]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"chip": None}  # no block would ever take a copy off the chip
 
     def tiles(self) -> list[Tile]:
         return self.gains.tiles(self.blocks(self.target), self.weight_quantizer.bits) if self.gains else []

@@ -9,6 +9,8 @@ from onnx import helper
 
 from cimc.errors import CimcError, first_line
 
+_MOST_AXES = 8
+
 
 def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
     """The names that a node reads, also from inside its branches."""
@@ -19,17 +21,21 @@ def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
 
 
 class Segment:
-    """The host's nodes between two stages of arrays. Its session is made at the first run, when types are known."""
+    """The host's nodes between two stages of arrays. Its session is made when it runs, and types are known."""
 
     def __init__(self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> None:
         self.model, self.nodes, self.outputs = model, nodes, list(outputs)
+        self._read = {name for node in nodes for name in inputs_of(node)}
         self._session: Any = None
+        self._declared: list[onnx.ValueInfoProto] = []
 
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         if not self.outputs:
             return {}
         try:
-            self._session = self._session or self._opened(values)
+            declared = [_declared(name, values[name]) for name in sorted(self._read & values.keys())]
+            if self._session is None or declared != self._declared:
+                self._session, self._declared = self._opened(declared), declared
             feed = {each.name: values[each.name] for each in self._session.get_inputs()}
             return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -37,14 +43,13 @@ class Segment:
                 f"ONNX Runtime failed: {first_line(error)}", "check the inputs' sizes and values"
             ) from error
 
-    def _opened(self, values: dict[str, Any]) -> Any:
-        read = {name for node in self.nodes for name in inputs_of(node)}
+    def _opened(self, inputs: list[onnx.ValueInfoProto]) -> Any:
         graph = helper.make_graph(
             self.nodes,
             "segment",
-            [_declared(name, values[name]) for name in sorted(read & values.keys())],
+            inputs,
             [helper.make_empty_tensor_value_info(name) for name in self.outputs],
-            [each for each in self.model.graph.initializer if each.name in read],
+            [each for each in self.model.graph.initializer if each.name in self._read],
         )
         inner = (each for node in self.nodes for attribute in node.attribute for each in attribute.g.node)
         called = {(node.op_type, node.overload) for node in (*self.nodes, *inner)}
@@ -63,4 +68,8 @@ class Segment:
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
     if isinstance(value, list):
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+    # A short vector of integers may be a shape, and Resize must know its length.
+    shape = (
+        value.shape if value.dtype.kind == "i" and value.ndim == 1 and len(value) <= _MOST_AXES else [None] * value.ndim
+    )
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)

@@ -103,7 +103,10 @@ class Program:
     @classmethod
     def read(cls, folder: Path) -> Self:
         if (folder / "model.onnx").exists() and not (folder / "program.json").exists():
-            raise CimcError(f"{folder} has no program for arrays", "run its model.onnx in ONNX Runtime: --engine onnx")
+            raise CimcError(
+                f"{folder} has no program for arrays",
+                "its target is digital: run its model.onnx, with cimc run or eval --engine onnx",
+            )
         record = read_record(folder, "program.json")
         del record["format"]
         with reading(folder / "program.json"):

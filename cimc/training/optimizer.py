@@ -6,6 +6,7 @@ import statistics
 import torch
 from torch import Tensor, nn
 
+from cimc.errors import CimcError
 from cimc.ir.graph import Graph
 from cimc.ops.gains import Gains
 from cimc.ops.layer import Layer
@@ -21,6 +22,8 @@ class Optimizer:
         logarithms = {each.log_step: settings.step_rate for each in graph.every(Quantizer)}
         logarithms |= {latent: settings.gain_rate for each in graph.every(Gains) for latent in each.parameters()}
         self.parameters = [each for each in graph.parameters() if each.requires_grad]
+        if not self.parameters:
+            raise CimcError("every parameter of the model is frozen", "call requires_grad_() on those to train")
         rates = [logarithms[each] if each in logarithms else rate * _scale(each) for each in self.parameters]
         self.rates = torch.tensor(rates, dtype=torch.float64)
         groups = [
