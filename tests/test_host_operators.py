@@ -42,6 +42,8 @@ def attention(y, x, as_float):
 
 FLOATS = {
     "bilinear, to the input's size": lambda y, x: F.interpolate(F.max_pool2d(y, 2), x.shape[2:], mode="bilinear"),
+    "adaptive pooling": lambda y, x: F.adaptive_avg_pool2d(y.tanh(), (2, 4)) + F.adaptive_max_pool2d(y, (2, 4)),
+    "a divisor": lambda y, x: F.avg_pool2d(y, 2, padding=1, count_include_pad=False, divisor_override=3),
     "a clamp with mixed bounds": lambda y, x: y.clamp(0, 0.5).clamp(1e-3, 1),
     "rows that attend to nothing": lambda y, x: attention(y, x, False),
     "the same, by a float mask": lambda y, x: attention(y, x, True),
