@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, Residual, layers_of, settled
@@ -12,7 +13,7 @@ from support import ROOT, Residual, layers_of, settled
 import cimc
 from cimc.ops import accelerator
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 HERE = Path(__file__).parent
 
 
@@ -24,6 +25,12 @@ def run(*command, **environment):
     return done.stdout
 
 
+@pytest.mark.skipif(
+    not torch.cuda.is_available()
+    and triton.__version__.startswith("3.6")
+    and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="the interpreter of Triton 3.6 fails with NumPy 2.4",
+)
 def test_the_cases_pass_on_the_device_and_their_kernels_compile_to_tensor_core_code(tmp_path):
     run("-m", "pytest", "--tb=short", HERE / "device_cases.py", LAUNCHES=str(tmp_path / "launches"))
     if not torch.cuda.is_available():
