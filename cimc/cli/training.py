@@ -11,7 +11,7 @@ from cimc.cli.running import Build, Device
 from cimc.training.memory import keep_freed_memory
 
 if TYPE_CHECKING:
-    from cimc.training.metrics import Metric
+    from cimc.evaluation import Change
 
 
 def train_command(
@@ -32,23 +32,21 @@ def train_command(
 ) -> None:
     """Train a build's accuracy back, and export it again."""
     import cimc
-    from cimc.evaluation import Scorer
+    from cimc.evaluation import Change
     from cimc.frontend.batches import some_of
     from cimc.frontend.user_code import load_function
     from cimc.ops import ranks
-    from cimc.training.losses import WANTED
     from cimc.training.recipe import find_recipe
 
     keep_freed_memory()
     try:
         with working() as track, ranks.joined(device) as place:
-            model = cimc.load(build)
-            samples, held_out = cimc.read_data(model, *data), cimc.read_data(model, *val) if val else None
-            settings = find_recipe(recipe)
-            # The labels of a user's own loss may mean anything.
-            judged = (held_out or (None if loss else some_of(samples, model.signature))) if ranks.leads() else None
-            scorer = judged and Scorer(model.to(place), judged, track=track, wanted=WANTED[settings.loss])
-            before = scorer.on_chip(0, "before training") if scorer else None
+            model, settings = cimc.load(build).to(place), find_recipe(recipe)
+            samples = cimc.read_data(model, *data)
+            held_out = cimc.read_data(model, *val) if val else None
+            change = None
+            if ranks.leads() and (val or not loss):  # the labels of a user's own loss may mean anything
+                change = Change(model, held_out or some_of(samples, model.signature), settings, track)
             log = cimc.train(
                 model,
                 samples,
@@ -58,17 +56,14 @@ def train_command(
                 stages=[name for word in stages for name in word.split(",")] if stages else None,
                 seed=seed,
                 loss=load_function(loss) if loss else None,
-                device=place,
                 build=build,
                 resume=resume,
                 force=force,
                 on_epoch=lambda entry: print(_line(entry), file=sys.stderr),
                 track=track,
             )
-            if scorer and before is not None:
-                _compare(
-                    scorer.metric, before, scorer.on_chip(0, "after training"), "--val" if val else "some of --data"
-                )
+            if change:
+                _show_change(change, "--val" if val else "some of --data")
     except KeyboardInterrupt:
         print("stopped; the same command with --resume goes on from the last checkpoint", file=sys.stderr)
         raise Exit(130) from None
@@ -80,10 +75,11 @@ def train_command(
         print(f"trained and exported {build}; the log is {build / 'training' / 'log.jsonl'}")
 
 
-def _compare(metric: "Metric", before: float, after: float, where: str) -> None:
-    scores = f"{score_text(metric.name, before)} before training, {score_text(metric.name, after)} after"
-    print(f"{metric.name} of one noisy chip on {where}: {scores}", file=sys.stderr)
-    if after < before - 0.05 if metric.rises else after > 1.25 * before:
+def _show_change(change: "Change", where: str) -> None:
+    metric, (after, worse) = change.metric.name, change.after()
+    scores = f"{score_text(metric, change.before)} before training, {score_text(metric, after)} after"
+    print(f"{metric} of one noisy chip on {where}: {scores}", file=sys.stderr)
+    if worse:
         print("warning: training made the model worse; compile it again, and lower optimizer.rate", file=sys.stderr)
 
 

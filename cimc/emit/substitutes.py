@@ -22,11 +22,8 @@ def for_export(graph: Graph) -> Graph:
         if any(user.op == "call_module" or user in feeding for user in node.users):
             feeding.add(node)
         if substitute := _substitute(node, node in feeding):
-            node.target, node.args, node.kwargs = (
-                substitute,
-                (),
-                {_named(key): each for key, each in arguments(node).items()},
-            )
+            given = {"x" if key in ("self", "input") else key: each for key, each in arguments(node).items()}
+            node.target, node.args, node.kwargs = substitute, (), given
     return twin
 
 
@@ -36,10 +33,6 @@ def _substitute(node: fx.Node, feeds_an_op: bool) -> Callable[..., Any] | None:
     if base_name(node.target).startswith("adaptive_max_pool") and all(user.args[1] == 0 for user in node.users):
         return _adaptive_maximum
     return _TABLE.get(node.target)
-
-
-def _named(argument: str) -> str:
-    return "x" if argument in ("self", "input") else argument
 
 
 def _nearest(x: Tensor, output_size: Sequence[int] | None, scale_factors: Sequence[float] | None) -> Tensor:

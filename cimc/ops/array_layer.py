@@ -125,7 +125,7 @@ class ArrayLayer(Layer):
         if errors is not None:  # a cell's error scales with the step, so the step's gradient feels it
             filters = torch.addcmul(filters, errors, step)
         trained = self.gains.log_dac.requires_grad or self.gains.log_adc.requires_grad
-        latents = (self.gains.log_dac, self.gains.log_adc)
+        latents = self.gains.log_dac, self.gains.log_adc
         sampled = residuals() if trained and torch.is_grad_enabled() else None
         value = ChipProduct.apply(x, filters, *latents, compute, self.product_gradients, sampled, self.channel_axis)
         return value if self.bias is None else value + self.per_channel(self.bias)
