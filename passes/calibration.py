@@ -19,7 +19,7 @@ from cimc.ops.gain_search import GainRule, calibrate_gains
 from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
-from cimc.ops.rescale import Rescale
+from cimc.ops.rescale import MOST_FRACTION_BITS, Rescale
 
 Statistics = dict[str, tuple[Tensor, Tensor]]  # mean and variance of each BatchNorm's input, by its key
 
@@ -69,7 +69,8 @@ class _Ranges(Sweep):
             peak = max(self.peaks.get(node, 0.0) for node in region)
             value_bits = graph.analog_target().rescale.value_bits
             whole_bits = math.frexp(peak if 0 < peak < math.inf else 1.0)[1] + min(_HEADROOM_BITS, value_bits - 11)
-            fraction_bits |= dict.fromkeys(region, max(-60, min(60, value_bits - 1 - whole_bits)))
+            bits = max(-MOST_FRACTION_BITS, min(MOST_FRACTION_BITS, value_bits - 1 - whole_bits))
+            fraction_bits |= dict.fromkeys(region, bits)
         for node in graph.fx.nodes:
             if (op := rescale_of(graph, node) or graph.op_of(node, Average)) and node in fraction_bits:
                 op.fraction_bits = fraction_bits[node]

@@ -124,6 +124,10 @@ def _shape_faults(graph: Graph) -> Iterator[str]:
     for node, layer in graph.calls(Layer):
         if tuple(layer.output_shape(first_input(node).meta["shape"])) != node.meta["shape"]:
             yield f"the geometry of {layer.name} does not give its output's shape"
+    for node, average in graph.calls(Average):
+        axes = set(range(len(first_input(node).meta["shape"]))) & set(average.axes)
+        if len(axes) != len(average.axes) or bool(average.size) == (average.form == "mean"):
+            yield f"the axes of {average.name} do not suit its input"
 
 
 @cache

@@ -25,6 +25,8 @@ def faults(graph: Graph) -> Iterator[str]:
         graph.fx.lint()
     except RuntimeError as error:
         yield first_line(error)
+    if not graph.fx.find_nodes(op="output"):
+        yield "it has no output"
     for node in graph.fx.nodes:
         if node.op == "call_module" and node.target not in graph.ops:
             yield f"%{node.name} calls {node.target}, which the graph does not hold"

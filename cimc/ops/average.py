@@ -1,15 +1,15 @@
 """Average pooling and means of fixed-point values."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn import functional
 
 from cimc.ops.base import Op
-from cimc.ops.rescale import with_gradient
+from cimc.ops.rescale import FractionBits, with_gradient
 
 
 @dataclass(eq=False, repr=False)
@@ -23,8 +23,8 @@ class Average(Op):
 
     name: str
     form: Literal["mean", "adaptive", "window"]
-    multiplier_bits: int
-    fraction_bits: int = 0
+    multiplier_bits: Annotated[int, Field(ge=4, le=24)]
+    fraction_bits: FractionBits = 0
     axes: tuple[NonNegativeInt, ...] = ()
     keepdim: bool = False
     size: tuple[int, ...] = ()

@@ -1,8 +1,10 @@
 """The integer rescale, into which steps, gains, bias and BatchNorm fold."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from cimc.errors import CimcError
@@ -16,6 +18,9 @@ from cimc.ops.quantizer import Quantizer
 from cimc.target import RescaleWidths, code_range
 
 _MOST_SHIFT = 36  # with 24-bit values, the offset stays below 2^61
+MOST_FRACTION_BITS = 60  # either way, so that a value and its unit stay inside float32
+
+FractionBits = Annotated[int, Field(ge=-MOST_FRACTION_BITS, le=MOST_FRACTION_BITS)]
 
 
 @dataclass(eq=False, repr=False)
@@ -32,8 +37,8 @@ class Rescale(Op):
     widths: RescaleWidths
     norm: BatchNorm | None = None
     quantizer: Quantizer | None = None
-    fraction_bits: int = 0
-    input_fraction_bits: int | None = None
+    fraction_bits: FractionBits = 0
+    input_fraction_bits: FractionBits | None = None
 
     def __post_init__(self) -> None:
         self._kept = Memo[IntegerRescale]()
