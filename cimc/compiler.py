@@ -11,7 +11,16 @@ from torch import nn
 
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.errors import CimcError, suggest
-from cimc.frontend.batches import Data, Labelled, batch_size, calibration_batches, items_of, pieces, split_call
+from cimc.frontend.batches import (
+    Data,
+    Labelled,
+    batch_size,
+    calibration_batches,
+    first_of,
+    items_of,
+    pieces,
+    split_call,
+)
 from cimc.frontend.capture import Capture, capture
 from cimc.frontend.data import Dataset
 from cimc.frontend.examples import example_call
@@ -114,9 +123,7 @@ def _example(
     if data is None or isinstance(data, Dataset):
         return *example_call(module, input_shape, data), data
     remaining = iter(items_of(data))
-    first = next(remaining, None)
-    if first is None:
-        raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
+    first = first_of(remaining)
     args, kwargs, _ = split_call(first)
     return args, kwargs, chain([first], remaining)
 

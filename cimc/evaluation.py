@@ -1,12 +1,13 @@
 """Scores a compiled model against its float self, without noise and over programmed chips."""
 
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cimc import engines
 from cimc.errors import CimcError, suggest
-from cimc.frontend.batches import Data, batch_size, batches_of, calibration_batches
+from cimc.frontend.batches import Data, Labelled, batch_size, batches_of, calibration_batches, first_of
 from cimc.frontend.data import Dataset
 from cimc.ir.diagnosis import diagnose
 from cimc.ir.graph import Batch
@@ -52,7 +53,7 @@ def evaluate(
         raise CimcError("a chip is calibrated through its device interface", "use the runtime engine")
     elapsed, target = age_in_seconds(age), model.graph.target
     scorer = Scorer(model, data, engine, Path(build) if build else None, track, _METRICS[metric])
-    engines.check_inputs(model, scorer.first)
+    engines.check_inputs(model, first_of(scorer.batches())[0])
     noise_free = scorer.on_chip(None, "noise-free")
     noisy = isinstance(target, AnalogTarget) and engine != "onnx"
     if elapsed is not None and not noisy:
@@ -104,8 +105,10 @@ class Scorer:
         self.calibration: list[Batch] = []
         self.size = batch_size(model.signature.inputs, _BATCH)
         self.metric = choose_metric(model, self.data, wanted)
-        self.first = next(batches_of(self.data, model.signature, self.size))[0]
         self.reference = engines.on_graph(model, model.reference)
+
+    def batches(self) -> Iterator[Labelled]:
+        return batches_of(self.data, self.model.signature, self.size)
 
     def in_float(self) -> float:
         with evaluating(self.model.reference):
@@ -118,7 +121,7 @@ class Scorer:
     def _score(self, run: engines.Run, description: str) -> float:
         total, count = 0.0, 0
         batches = -(-len(self.data) // self.size) if isinstance(self.data, Dataset) else None
-        for batch, labels in self.track(batches_of(self.data, self.model.signature, self.size), description, batches):
+        for batch, labels in self.track(self.batches(), description, batches):
             labels, teacher = (None, self.reference(batch)) if labels is None else (labels.cpu(), [])
             terms, counted = self.metric.summed(run(batch), labels, teacher)
             total, count = total + terms.item(), count + counted

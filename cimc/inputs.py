@@ -18,9 +18,8 @@ class InputSpec(Record):
     name: str
     dtype: Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))$")] = "float32"
     shape: tuple[int, ...]
-    free: dict[int, tuple[int, int | None]] = Field(
-        default_factory=dict
-    )  # axis -> least and greatest size; other axes are fixed
+    # axis -> least and greatest size; other axes are fixed
+    free: dict[int, tuple[int, int | None]] = Field(default_factory=dict)
 
     def model_post_init(self, _: Any) -> None:
         limits.INPUT.check(math.prod(self.shape[1:]), f"one sample of input {self.name}")

@@ -20,9 +20,10 @@ def summary(model: CompiledModel) -> dict[str, Any]:
     """The target, the calibration, each layer's placement and widths, and the use of the arrays."""
     graph, provenance = model.graph, model.provenance
     analog = graph.target if isinstance(graph.target, AnalogTarget) else None
-    costs, total = estimate(graph) if graph.stage >= Stage.TILED else ({}, {})
+    places = placement(graph)
+    costs, total = estimate(graph, places) if graph.stage >= Stage.TILED else ({}, {})
     layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
-    arrays = len({each.array for places in placement(graph).values() for each in places})
+    arrays = len({each.array for own in places.values() for each in own})
     return {
         "model": provenance.name,
         "target": graph.target.name,

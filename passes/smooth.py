@@ -154,8 +154,9 @@ def _crushed(quantizer: Quantizer, rows: list[Tensor]) -> list[Tensor]:
     if quantizer.bits < 6:  # at these widths, the range of least error already clips
         return []
     peaks = [each.amax(1).maximum(-each.amin(1)) for each in rows]
-    limit = _HUGE * torch.cat(peaks).median()
-    if not 0 < limit < torch.cat(peaks).max():
+    every = torch.cat(peaks)
+    limit = _HUGE * every.median()
+    if not 0 < limit < every.max():
         return []
     ordinary = [each[sizes <= limit] for each, sizes in zip(rows, peaks, strict=True) if sizes.min() <= limit]
     steps = quantizer.in_steps(ordinary[0].unflatten(1, quantizer.get_buffer("factors").shape)).clamp(*quantizer.codes)

@@ -145,3 +145,8 @@ def mlp():
     return nn.Sequential(
         nn.Linear(12, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 4)
     )
+
+
+def assert_refused(message, call, *arguments, **options):
+    with pytest.raises(cimc.CimcError, match=message):
+        call(*arguments, **options)

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from support import chip, layers_of, mlp
+from support import assert_refused, chip, layers_of, mlp
 from torch.nn import functional as F
 
 import cimc
@@ -199,18 +199,14 @@ def test_a_model_loaded_in_inference_mode_trains(build):
 
 
 def test_slips_in_python_are_named(build):
-    def refused(message, call, *arguments, **options):
-        with pytest.raises(CimcError, match=message):
-            call(*arguments, **options)
-
     model, wrapped = cimc.load(build), torch.nn.Sequential(cimc.load(build))
-    refused("compiled already", cimc.compile, wrapped, "chipA", data=[X])
-    refused("cimc.export takes a compiled model, not a Sequential", cimc.export, wrapped, build)
-    refused("lazy layers", cimc.compile, torch.nn.LazyLinear(2), "chipA", data=[X])
+    assert_refused("compiled already", cimc.compile, wrapped, "chipA", data=[X])
+    assert_refused("cimc.export takes a compiled model, not a Sequential", cimc.export, wrapped, build)
+    assert_refused("lazy layers", cimc.compile, torch.nn.LazyLinear(2), "chipA", data=[X])
     retiled = cimc.compile(mlp(), "chipA", data=[X], layers={"0": {"tile_rows": 5}})
-    refused("the state has .*log_dac of shape", model.load_state_dict, retiled.state_dict())
-    refused("every parameter .* is frozen", cimc.train, model.requires_grad_(False), [X])
-    refused(
+    assert_refused("the state has .*log_dac of shape", model.load_state_dict, retiled.state_dict())
+    assert_refused("every parameter .* is frozen", cimc.train, model.requires_grad_(False), [X])
+    assert_refused(
         "has no arrays, and so no adc.bits",
         cimc.sweep,
         cimc.compile(mlp(), "digital", data=[X]),
@@ -218,4 +214,4 @@ def test_slips_in_python_are_named(build):
         [X],
     )
     crowded = cimc.compile(mlp(), chip(array={"per_chip": 1, "max_chips": 1}), data=[X])
-    refused("a sweep moves none onto arrays", cimc.sweep, crowded, {"array.max_chips": [9]}, [X])
+    assert_refused("a sweep moves none onto arrays", cimc.sweep, crowded, {"array.max_chips": [9]}, [X])

@@ -14,7 +14,7 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from support import chip, mlp
+from support import assert_refused, chip, mlp
 from torch import nn
 
 import cimc
@@ -189,18 +189,14 @@ def test_a_disk_that_fills_leaves_the_build_and_its_checkpoint(cli, build, room)
 
 
 def test_sizes_past_the_limits_are_refused(build, tmp_path, monkeypatch):
-    def refused(message, call, *arguments, **options):
-        with pytest.raises(CimcError, match=message):
-            call(*arguments, **options)
-
     huge = nn.Linear(1, 1)
     huge.weight = nn.Parameter(torch.zeros(1, dtype=torch.half).expand(10**6, 10**6))
     torch.save(huge, tmp_path / "huge.pt")
-    refused("1,000,000,000,001 parameters", load_model, str(tmp_path / "huge.pt"), zoo={})
+    assert_refused("1,000,000,000,001 parameters", load_model, str(tmp_path / "huge.pt"), zoo={})
     torch.save(huge.weight.data, tmp_path / "huge.pt")
-    refused("2,000,000,000,000 bytes", load_data, [tmp_path / "huge.pt"], None, Preprocessing())
+    assert_refused("2,000,000,000,000 bytes", load_data, [tmp_path / "huge.pt"], None, Preprocessing())
     torch.save(range(10**10), tmp_path / "huge.pt")
-    refused("a range has", load_model, str(tmp_path / "huge.pt"), zoo={})
+    assert_refused("a range has", load_model, str(tmp_path / "huge.pt"), zoo={})
     np.lib.format.write_array_header_1_0(
         header := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": (10**9,)}
     )
@@ -208,17 +204,19 @@ def test_sizes_past_the_limits_are_refused(build, tmp_path, monkeypatch):
         with zipfile.ZipFile(tmp_path / "huge.npz", "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("x.npy", header.getvalue())
             archive.filelist[0].file_size = claimed or archive.filelist[0].file_size
-        refused(message, load_data, [tmp_path / "huge.npz"], None, Preprocessing())
+        assert_refused(message, load_data, [tmp_path / "huge.npz"], None, Preprocessing())
     with (tmp_path / "huge.toml").open("w") as file:
         file.truncate(2**25)
-    refused(r"huge\.toml has 33,554,432 bytes", cimc.compile, mlp(), tmp_path / "huge.toml", data=[X])
+    assert_refused(r"huge\.toml has 33,554,432 bytes", cimc.compile, mlp(), tmp_path / "huge.toml", data=[X])
     for shape in ("100000,100000", "1,3,20000,20000"):
-        refused("values, and cimc takes at most 268,435,456", cimc.compile, mlp(), "chipA", input_shape=shape)
+        assert_refused("values, and cimc takes at most 268,435,456", cimc.compile, mlp(), "chipA", input_shape=shape)
     tiny = chip(array={"rows": 1, "columns": 1})
-    refused("4,000,000 tiles", cimc.compile, nn.Linear(2000, 2000), tiny, data=[torch.randn(2, 2000)])
-    refused("10,000 points", cimc.sweep, cimc.load(build), dict.fromkeys(["adc.bits", "array.rows"], range(100)), [X])
+    assert_refused("4,000,000 tiles", cimc.compile, nn.Linear(2000, 2000), tiny, data=[torch.randn(2, 2000)])
+    assert_refused(
+        "10,000 points", cimc.sweep, cimc.load(build), dict.fromkeys(["adc.bits", "array.rows"], range(100)), [X]
+    )
     monkeypatch.setattr("cimc.emit.onnx_host._MOST_BYTES", 100)
-    refused("ONNX ends at 2", cimc.export, cimc.load(build), build)
+    assert_refused("ONNX ends at 2", cimc.export, cimc.load(build), build)
 
 
 def test_a_compiled_model_refuses_another_float_type_and_stays_whole(build):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from cimc.ir.signature import Signature
 
 Labelled = tuple[Batch, Tensor | None]
 Data = Dataset | Iterable[Any]
+_Item = TypeVar("_Item")
 
 _CALIBRATION_SAMPLES = 512
 _CALIBRATION_ELEMENTS = 6 * 2**20  # all of these are in memory at each layer
@@ -45,6 +46,13 @@ def split_call(item: Any, tensors: int | None = None) -> tuple[tuple[Any, ...], 
 def items_of(data: Iterable[Any]) -> Iterable[Any]:
     """A lone tensor or dict is one batch, not an iterable of them."""
     return [data] if isinstance(data, Tensor | np.ndarray | Mapping) else data
+
+
+def first_of(batches: Iterable[_Item]) -> _Item:
+    first = next(iter(batches), None)
+    if first is None:
+        raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
+    return first
 
 
 def batch_size(specs: Sequence[InputSpec], most: int) -> int:
@@ -90,8 +98,7 @@ def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
             affordable -= piece[0][0].numel() / math.prod(specs[0].shape[1:])  # short sentences cost less
             if wanted <= 0 or affordable <= 0:
                 return found
-    if not found:
-        raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
+    first_of(found)  # refuses empty data
     return found
 
 

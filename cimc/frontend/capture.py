@@ -85,9 +85,13 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
 
 def check_size(module: nn.Module, subject: str) -> None:
     """With strides of 0, a small file holds tensors of any size, which the first copy would spell out."""
-    loose = (each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor))
-    tensors = (each for each in (*module.parameters(), *module.buffers(), *loose) if not nn.parameter.is_lazy(each))
-    limits.PARAMETERS.check(sum(each.numel() for each in tensors), subject)
+    tensors = *module.parameters(), *module.buffers(), *_attributes(module)
+    limits.PARAMETERS.check(sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)), subject)
+
+
+def _attributes(module: nn.Module) -> list[Tensor]:
+    """The tensors that are neither parameters nor buffers."""
+    return [each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor)]
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -100,8 +104,7 @@ def _float_copy(module: nn.Module) -> nn.Module:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise CimcError("the model has lazy layers without weights", "call it once, or load its weights, first")
     # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
-    computed = (each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor))
-    model = copy.deepcopy(module, {id(each): each.detach().clone() for each in computed if not each.is_leaf})
+    model = copy.deepcopy(module, {id(each): each.detach().clone() for each in _attributes(module) if not each.is_leaf})
     model = model.to("cpu").float()
     for name, tensor in model.state_dict().items():
         # Masks are often buffers of -inf.
@@ -118,9 +121,8 @@ def _working_example(call: _FlatCall, given: list[Tensor]) -> tuple[list[Tensor]
     doubled = [torch.cat([each, each]) if each.ndim > 1 and len(each) == 1 else each for each in given]
     examples = [doubled, given]
     if any(each.shape == (1,) for each in given) and all(each.shape[:1] in ((), (1,)) for each in given):
-        examples.insert(
-            0, [torch.cat([each, each]) if each.ndim else each for each in given]
-        )  # such as one id a sample
+        # Such as one id a sample.
+        examples.insert(0, [torch.cat([each, each]) if each.ndim else each for each in given])
     for example in examples:
         try:
             return example, call.traced([each.clone() for each in example])[0]

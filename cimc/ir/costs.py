@@ -7,7 +7,7 @@ import networkx as nx
 from torch import fx
 
 from cimc.ir.graph import Graph
-from cimc.ir.mapping import dependencies, placement
+from cimc.ir.mapping import Placement, dependencies
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.target import AnalogTarget
@@ -32,10 +32,9 @@ def counts(
     }
 
 
-def estimate(graph: Graph) -> tuple[dict[fx.Node, dict[str, float]], dict[str, Any]]:
+def estimate(graph: Graph, places: Placement) -> tuple[dict[fx.Node, dict[str, float]], dict[str, Any]]:
     """Each array layer's costs, and the total."""
     target, found, busy = graph.analog_target(), {}, Counter[int]()
-    places = placement(graph)
     for node, layer in graph.calls(ArrayLayer):
         tiles = [(tile.block.rows * tile.copies, tile.block.columns) for tile in layer.tiles()]
         own = found[node] = counts(layer, target, layer.source.bits, layer.source.signed, tiles)

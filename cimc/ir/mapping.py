@@ -13,6 +13,8 @@ from cimc.ops.array_layer import ArrayLayer, Place
 from cimc.ops.layer import Layer
 from cimc.target import AnalogTarget
 
+Placement = dict[ArrayLayer, tuple[Place, ...]]
+
 _OPEN_ARRAYS = 16  # a tile may join only the latest ones, so that neighbouring layers stay on one chip
 
 
@@ -77,7 +79,7 @@ def arrays_needed(layers: Iterable[tuple[Layer, int]], target: AnalogTarget, pac
     return floor.used
 
 
-def placement(graph: Graph) -> dict[ArrayLayer, tuple[Place, ...]]:
+def placement(graph: Graph) -> Placement:
     """Each layer's tiles' places, taken in the order of the schedule, so that a chip holds neighbouring layers."""
     layers = [each for stage in schedule(graph) for node in stage if (each := graph.op_of(node, ArrayLayer))]
     if not layers:

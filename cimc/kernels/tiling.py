@@ -63,8 +63,8 @@ def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget, most_r
     # The offset of offset-coded cells is taken off for a whole tile, so their groups cannot share one.
     most_groups = 1 if target.encoding.cells == "offset" else array.max_groups or groups
     packed = min(most_rows // rows, array.columns // columns, most_groups)
-    count = -(-groups // packed) if packed else groups * -(-rows // most_rows) * -(-columns // array.columns)
-    limits.TILES.check(count, f"on these arrays, a layer of {rows} × {groups * columns} weights")
+    blocks = -(-groups // packed) if packed else groups * -(-rows // most_rows) * -(-columns // array.columns)
+    limits.TILES.check(blocks, f"on these arrays, a layer of {rows} × {groups * columns} weights")
     if packed:
         return [
             Block(first * rows, count * rows, first * columns, count * columns, 0)

@@ -27,12 +27,19 @@ def _has_triton() -> bool:
     return bool(found)
 
 
+@cache
+def kernel_named(name: str) -> Any:
+    """Triton is imported only when a kernel is first needed."""
+    return getattr(
+        importlib.import_module("cimc.kernels.gpu" if name == "product" else "cimc.kernels.gpu_sweeps"), name
+    )
+
+
 def launch(name: str, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument."""
-    kernel = getattr(importlib.import_module("cimc.kernels.gpu" + "_sweeps" * (name != "product")), name)
     with torch.cuda.device(first.device if first.is_cuda else -1):
         # A fused multiply-add rounds once where the other engines round twice.
-        kernel[(programs,)](first, *arguments, **constants, enable_fp_fusion=False)
+        kernel_named(name)[(programs,)](first, *arguments, **constants, enable_fp_fusion=False)
 
 
 def blocks(elements: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cimc.errors import CimcError
-from cimc.frontend.batches import Data, batch_size, batches_of
+from cimc.frontend.batches import Data, batch_size, batches_of, first_of
 from cimc.frontend.data import Dataset
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops.devices import sent_to
@@ -63,10 +63,8 @@ def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> 
     if isinstance(data, Dataset):
         order = np.linspace(0, len(data) - 1, size).astype(int)  # from all over, since data is often sorted by class
         every = None if data.labels is None else torch.tensor(data.labels[:: 1 + data.labels.size // _JUDGED_LABELS])
-    first = next(batches_of(data, model.signature, size, order), None)
-    if first is None:
-        raise CimcError("the data holds no batches", "pass a list or a DataLoader that yields at least one")
-    (batch, labels), graph = first, model.reference
+    batch, labels = first_of(batches_of(data, model.signature, size, order))
+    graph = model.reference
     with evaluating(graph):
         outputs = graph(*(each.to(graph.device) for each in batch))
     if labels is None:
@@ -74,9 +72,7 @@ def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> 
         if wanted == "values" or not has_classes(outputs[index]):
             return Metric("mse", Reading("values", index), labelled=False)
         return Metric("agreement", Reading("numbers", index), labelled=False)
-    reading, tokenizer = (
-        read_labels(graph, outputs, labels.cpu(), wanted, every),
-        model.provenance.preprocessing.tokenizer,
-    )
+    reading = read_labels(graph, outputs, labels.cpu(), wanted, every)
+    tokenizer = model.provenance.preprocessing.tokenizer
     name = "mse" if reading.kind == "values" else "perplexity" if tokenizer and tokenizer.next_token else "accuracy"
     return Metric(name, reading, labelled=True)

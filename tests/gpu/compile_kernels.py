@@ -1,6 +1,5 @@
 """Compiles for an H100 each kind of launch that the stand-in device recorded, and checks the machine code."""
 
-import importlib
 import pickle
 import sys
 from pathlib import Path
@@ -9,13 +8,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from cimc.ops.accelerator import kernel_named
+
 seen = set()
 for name, kinds, constants in pickle.loads(Path(sys.argv[1]).read_bytes()):
     variant = name, kinds[0], *(constants.get(each) for each in ("MODE", "RUN", "WIDE"))
     if variant in seen:
         continue
     seen.add(variant)
-    kernel = getattr(importlib.import_module("cimc.kernels.gpu" + "_sweeps" * (name != "product")), name)
+    kernel = kernel_named(name)
     options = {"enable_fp_fusion": False, "num_warps": constants.pop("num_warps", 4)}
     signature = dict(zip(kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(kinds) if kind.startswith("*")}
