@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from cimc.backends.base import Backend
+from cimc.hardware.target import Target, target_from
 from cimc.settings import read_toml
-from cimc.target import Target, target_from
 
 
 def builtin_target(name: str) -> Target:

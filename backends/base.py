@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cimc.errors import CimcError, first_line
-from cimc.target import Target
+from cimc.hardware.target import Target
 
 if TYPE_CHECKING:
     from cimc.ir.model import CompiledModel

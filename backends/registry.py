@@ -9,9 +9,9 @@ from cimc.backends.base import Backend
 from cimc.backends.digital import DigitalBackend
 from cimc.backends.error_tables import read_error_table
 from cimc.errors import CimcError, first_line, suggest
+from cimc.hardware.target import AnalogTarget, Target, target_from
 from cimc.kernels.devices import device_model
 from cimc.settings import merged, read_toml
-from cimc.target import AnalogTarget, Target, target_from
 
 TargetLike = str | os.PathLike[str] | Target | Backend
 

@@ -6,7 +6,7 @@ from string import Template
 
 from cimc.backends.registry import installed_backends
 from cimc.errors import CimcError
-from cimc.folders import replacing
+from cimc.storage.folders import replacing
 
 _TEMPLATES = Path(__file__).with_name("template")
 _FILES = {

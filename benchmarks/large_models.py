@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 import cimc
-from cimc.engines import distances
-from cimc.frontend.examples import example_call
-from cimc.sources import compile_source, open_source
+from cimc.api.engines import distances
+from cimc.api.sources import compile_source, open_source
+from cimc.capture.examples import example_call
 
 MODELS = {
     "google/vit-base-patch16-224": [],

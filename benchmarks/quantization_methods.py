@@ -11,7 +11,7 @@ import statistics
 from short_runs import EPOCH, Study
 
 import cimc
-from cimc.target import target_from
+from cimc.hardware.target import target_from
 
 BASE = {"stages": {"qat": 1.0, "bat": 0.0}, "qat": {"ramp": 0.0}, "kl": {"enabled": False}, "rgr": {"strength": 0.0}}
 ESTIMATORS = {

@@ -11,7 +11,7 @@ import copy
 from pathlib import Path
 
 import cimc
-from cimc.engines import engine
+from cimc.api.engines import engine
 from cimc.training.memory import keep_freed_memory
 from cimc.zoo.tasks.base import Draws
 from cimc.zoo.tasks.sentiment import Sentiment

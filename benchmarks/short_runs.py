@@ -16,7 +16,7 @@ import torch
 from torch.nn import functional
 
 import cimc
-from cimc.sources import open_source
+from cimc.api.sources import open_source
 from cimc.training.memory import keep_freed_memory
 from cimc.zoo.tasks.base import Draws
 

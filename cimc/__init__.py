@@ -7,16 +7,16 @@ from cimc.errors import CimcError
 
 if TYPE_CHECKING:
     from cimc import runtime, testing, zoo
-    from cimc.builds import export
-    from cimc.builds import load_build as load
-    from cimc.compiler import compile
-    from cimc.evaluation import diff, evaluate
-    from cimc.integer_product import mvm
+    from cimc.analysis.summaries import summary
+    from cimc.api.builds import export
+    from cimc.api.builds import load_build as load
+    from cimc.api.compiler import compile
+    from cimc.api.evaluation import diff, evaluate
+    from cimc.api.integer_product import mvm
+    from cimc.api.sources import read_data
+    from cimc.api.sweeps import sweep
+    from cimc.api.trainer import train
     from cimc.ir.model import CompiledModel, programmed
-    from cimc.sources import read_data
-    from cimc.summaries import summary
-    from cimc.sweeps import sweep
-    from cimc.trainer import train
     from cimc.training.closed_loop import KLLoop
     from cimc.training.redirection import Redirection
     from cimc.training.schedule import ProgressiveSchedule
@@ -29,21 +29,21 @@ _LAZY = {
     "ProgressiveSchedule": "cimc.training.schedule:ProgressiveSchedule",
     "Redirection": "cimc.training.redirection:Redirection",
     "calibrate": "cimc.training.stages:calibrate",
-    "compile": "cimc.compiler:compile",
-    "diff": "cimc.evaluation:diff",
-    "evaluate": "cimc.evaluation:evaluate",
-    "export": "cimc.builds:export",
-    "load": "cimc.builds:load_build",
+    "compile": "cimc.api.compiler:compile",
+    "diff": "cimc.api.evaluation:diff",
+    "evaluate": "cimc.api.evaluation:evaluate",
+    "export": "cimc.api.builds:export",
+    "load": "cimc.api.builds:load_build",
     "map_to_chip": "cimc.training.stages:map_to_chip",
-    "mvm": "cimc.integer_product:mvm",
+    "mvm": "cimc.api.integer_product:mvm",
     "programmed": "cimc.ir.model:programmed",
-    "read_data": "cimc.sources:read_data",
+    "read_data": "cimc.api.sources:read_data",
     "runtime": "cimc.runtime:",
     "start_qat": "cimc.training.stages:start_qat",
-    "summary": "cimc.summaries:summary",
-    "sweep": "cimc.sweeps:sweep",
+    "summary": "cimc.analysis.summaries:summary",
+    "sweep": "cimc.api.sweeps:sweep",
     "testing": "cimc.testing:",
-    "train": "cimc.trainer:train",
+    "train": "cimc.api.trainer:train",
     "zoo": "cimc.zoo:",
 }
 

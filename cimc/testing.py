@@ -13,12 +13,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from cimc import builds, compiler, engines, runtime
+from cimc import runtime
+from cimc.analysis.summaries import summary
+from cimc.api import builds, compiler, engines
 from cimc.backends.registry import TargetLike, find_backend
+from cimc.hardware.target import AnalogTarget
 from cimc.ir.model import CompiledModel, programmed
 from cimc.ops.randomness import own_randomness
-from cimc.summaries import summary
-from cimc.target import AnalogTarget
 
 
 class _Sample(nn.Module):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from cimc.errors import CimcError, suggest
-from cimc.files import write_file
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Normalization, Preprocessing
+from cimc.inputs.preprocessing import Normalization, Preprocessing
+from cimc.inputs.specs import InputSpec
+from cimc.storage.files import write_file
 
 if TYPE_CHECKING:
     from torch import nn

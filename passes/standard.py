@@ -8,17 +8,17 @@ from typing import Any, get_args
 from cimc.errors import CimcError, suggest
 from cimc.ops.gain_search import GainRule
 from cimc.ops.layer import Layer
-from cimc.passes.budget import Budget
-from cimc.passes.canonicalize import Canonicalize
-from cimc.passes.fake_quant import FakeQuant
-from cimc.passes.fit import Fit
-from cimc.passes.fold_gains import FoldGains
-from cimc.passes.lower import Lower
-from cimc.passes.overrides import rules_from
-from cimc.passes.reconstruct import Reconstruct
-from cimc.passes.sensitivity import Sensitivity
-from cimc.passes.smooth import Smooth
-from cimc.passes.tile import Tile
+from cimc.passes.calibrate.reconstruct import Reconstruct
+from cimc.passes.calibrate.smooth import Smooth
+from cimc.passes.plan.budget import Budget
+from cimc.passes.plan.fit import Fit
+from cimc.passes.plan.overrides import rules_from
+from cimc.passes.plan.sensitivity import Sensitivity
+from cimc.passes.plan.tile import Tile
+from cimc.passes.rewrite.canonicalize import Canonicalize
+from cimc.passes.rewrite.fake_quant import FakeQuant
+from cimc.passes.rewrite.fold_gains import FoldGains
+from cimc.passes.rewrite.lower import Lower
 from cimc.pipeline.manager import Pass
 from cimc.settings import read_toml
 

@@ -11,9 +11,9 @@ from torch import nn
 
 import cimc
 from cimc.backends import find_backend
+from cimc.hardware.target import target_from
 from cimc.ops.layer import Layer
 from cimc.settings import merged
-from cimc.target import target_from
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

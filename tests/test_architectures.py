@@ -5,7 +5,7 @@ import torch
 from support import relative_error
 
 import cimc
-from cimc.engines import distances
+from cimc.api.engines import distances
 from cimc.frontend.hugging_face import make_capturable
 
 transformers = pytest.importorskip("transformers")

@@ -11,9 +11,9 @@ import pytest
 from support import ROOT, chip, loop_mvm
 
 import cimc
+from cimc.hardware.target import code_range
 from cimc.kernels import library, native, product
 from cimc.kernels.noise import ReadNoise
-from cimc.target import code_range
 
 FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp"]
 has_native = pytest.mark.skipif(library.current_path() == "portable", reason="the C kernel was not built")

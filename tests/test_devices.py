@@ -8,9 +8,9 @@ from support import chip, layers_of, mlp, relative_error
 import cimc
 from cimc import CimcError
 from cimc.backends import find_backend
+from cimc.hardware.target import DevicePhysics
 from cimc.kernels import devices
 from cimc.runtime import Simulator, TileRecord
-from cimc.target import DevicePhysics
 
 QUIET = {"programming": 0.0, "read": 0.0}
 

@@ -9,7 +9,7 @@ import torch
 from support import ROOT, mlp
 
 import cimc
-from cimc.frontend import large_files
+from cimc.data import large_files
 
 SCRIPT = """
 import sys, torch, cimc

@@ -7,6 +7,7 @@ from support import ENCODINGS, SHARED, chip, loop_mvm, needs_shared
 
 import cimc
 from cimc import CimcError
+from cimc.hardware.target import code_range
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.library import available_paths, using_path
@@ -15,7 +16,6 @@ from cimc.kernels.patches import Window, patches_of
 from cimc.kernels.programming import programmed
 from cimc.kernels.tiling import Block, Tile, blocks_of, split_cells, split_evenly, spread, weights_of
 from cimc.ops.rounding import RoundToSteps, encoded
-from cimc.target import code_range
 
 
 @needs_shared

@@ -19,9 +19,9 @@ from torch import nn
 
 import cimc
 from cimc import CimcError
-from cimc.frontend.data import load_data
+from cimc.data.dataset import load_data
 from cimc.frontend.model_file import load_model
-from cimc.preprocessing import Preprocessing
+from cimc.inputs.preprocessing import Preprocessing
 
 X = torch.randn(32, 12, generator=torch.Generator().manual_seed(1))
 
@@ -144,7 +144,7 @@ def test_dumps_and_outputs_replace_only_their_own_kind(cli, build, tmp_path):
 KILLED = """
 import os, sys
 from pathlib import Path
-from cimc.folders import replacing
+from cimc.storage.folders import replacing
 
 left = int(sys.argv[1])
 def count(event, arguments):

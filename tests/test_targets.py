@@ -2,7 +2,7 @@ import pytest
 
 from cimc import CimcError
 from cimc.backends import find_backend
-from cimc.target import AnalogTarget
+from cimc.hardware.target import AnalogTarget
 
 
 def target_file(tmp_path, text, name="my chip.toml", encoding="utf-8"):

@@ -209,7 +209,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize("after", [3, 5, 10, 15, 19])
 def test_a_resumed_run_equals_an_unbroken_one(unbroken, tmp_path, monkeypatch, after):
     start, loader, recipe, log, weights = unbroken
-    monkeypatch.setattr("cimc.trainer._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cimc.api.trainer._CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         cimc.train(copy.deepcopy(start), loader, recipe, build=tmp_path, track=Interrupt(after))
     with pytest.raises(CimcError, match="unfinished run"):
@@ -303,7 +303,7 @@ def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, mon
     cimc.train(model, task[1], recipe)
     before, after = cimc.summary(start), cimc.summary(model)
     assert (before["arrays"], after["arrays"], after["chips"]) == (3, 6, 1)
-    monkeypatch.setattr("cimc.trainer._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cimc.api.trainer._CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         cimc.train(copy.deepcopy(start), task[1], recipe, build=tmp_path, track=Interrupt(5))
     cimc.train(start, task[1], recipe, build=tmp_path, resume=True)

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 
 from cimc import zoo
+from cimc.data.dataset import load_data
 from cimc.errors import CimcError
-from cimc.frontend.data import load_data
 from cimc.frontend.model_file import load_model
-from cimc.frontend.state_dicts import load_safetensors
+from cimc.torch_files.state_dicts import load_safetensors
 
 CIFAR_TEST = Path(__file__).parents[2] / "shared/data/cifar10/test.npz"
 ENTRIES = {entry.name: entry for entry in zoo.entries()}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cimc import compiler
+from cimc.api import compiler
 from cimc.backends import find_backend
 from cimc.backends.registry import TargetLike
 from cimc.benchmark.cases import LAYERS, SLOW_ON_CPU, STEPS

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cimc import builds, engines
+from cimc.api import builds, engines
 from cimc.benchmark.torch_loop import torch_loop
 from cimc.errors import CimcError
 from cimc.ir.model import CompiledModel, programmed

@@ -61,9 +61,9 @@ def compile_command(
     backend = find_backend(target)
 
     import cimc
-    from cimc.builds import check_destination
+    from cimc.api.builds import check_destination
+    from cimc.api.sources import compile_source, open_source
     from cimc.pipeline.observers import Printer, Reproducer, Timer
-    from cimc.sources import compile_source, open_source
 
     def command(failed: str) -> str:
         again = shlex.join(["cimc", *(context.obj or ()), "--stop-after", failed])
@@ -124,7 +124,7 @@ def compile_command(
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from cimc.summaries import cost_lines
+    from cimc.analysis.summaries import cost_lines
 
     layers = summary["layers"]
     rows = [

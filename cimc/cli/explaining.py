@@ -8,8 +8,8 @@ from typer import Exit, Option
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.cli.running import Build, Force, MetricName
 from cimc.errors import CimcError
-from cimc.files import refuse_foreign, replacing_file, write_file
-from cimc.formats import write_table
+from cimc.storage.files import refuse_foreign, replacing_file, write_file
+from cimc.storage.formats import write_table
 
 Data = Annotated[list[Path], Option(help="One or more files or folders.")]
 
@@ -17,7 +17,7 @@ Data = Annotated[list[Path], Option(help="One or more files or folders.")]
 def diff_command(build: Build, data: Data, as_json: Json = False) -> None:
     """Show where accuracy is lost, layer by layer, worst first."""
     import cimc
-    from cimc.ir.diagnosis import CAUSES
+    from cimc.analysis.diagnosis import CAUSES
 
     with working():
         model = cimc.load(build)
@@ -47,8 +47,8 @@ def sweep_command(
 ) -> None:
     """Score a build and estimate its cost over the values of target fields."""
     import cimc
+    from cimc.api.sweeps import parse_variation
     from cimc.report import plots
-    from cimc.sweeps import parse_variation
 
     fields = dict(map(parse_variation, vary))
     if output and output.suffix.lower() != ".csv":

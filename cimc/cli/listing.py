@@ -12,7 +12,7 @@ from cimc.backends import find_backend, installed_backends
 from cimc.backends.scaffold import write_backend
 from cimc.cli.display import Json, show_json, show_table
 from cimc.errors import CimcError
-from cimc.target import AnalogTarget, Target, Widths
+from cimc.hardware.target import AnalogTarget, Target, Widths
 
 
 def targets_command(

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.errors import CimcError
-from cimc.files import replacing_file
-from cimc.measurements import remember
+from cimc.storage.files import replacing_file
+from cimc.storage.measurements import remember
 
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
@@ -78,8 +78,8 @@ def run_command(
     import numpy as np
 
     import cimc
-    from cimc.engines import outputs_for
-    from cimc.frontend.array_files import holds_such_arrays
+    from cimc.api.engines import outputs_for
+    from cimc.data.array_files import holds_such_arrays
     from cimc.ops.devices import available_device
 
     with working() as track:

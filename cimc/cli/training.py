@@ -11,7 +11,7 @@ from cimc.cli.running import Build, Device
 from cimc.training.memory import keep_freed_memory
 
 if TYPE_CHECKING:
-    from cimc.evaluation import Change
+    from cimc.api.evaluation import Change
 
 
 def train_command(
@@ -32,10 +32,10 @@ def train_command(
 ) -> None:
     """Train a build's accuracy back, and export it again."""
     import cimc
-    from cimc.evaluation import Change
-    from cimc.frontend.batches import some_of
-    from cimc.frontend.user_code import load_function
+    from cimc.api.evaluation import Change
+    from cimc.data.batches import some_of
     from cimc.ops import ranks
+    from cimc.torch_files.user_code import load_function
     from cimc.training.recipe import find_recipe
 
     keep_freed_memory()

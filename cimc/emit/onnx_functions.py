@@ -7,10 +7,10 @@ import numpy as np
 from onnx import TensorProto
 
 from cimc.emit.builder import Builder
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels.patches import Window
 from cimc.kernels.pulses import pulse_table
 from cimc.runtime.program import LayerRecord, TileRecord
-from cimc.target import AnalogTarget
 
 QUANTIZE_INPUTS = ["x", "step", "low", "high"]
 RESCALE_INPUTS = ["acc", "multiplier", "offset", "shift", "low", "high"]

@@ -37,7 +37,7 @@ class _Host(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         # The clone gives each output a name of its own, even one that is an input or is returned twice.
-        return tuple(each.clone() for each in self.compiled.sweep([inputs], self._visit)[0])
+        return tuple(each.clone() for each in self.compiled.run_nodes([inputs], self._visit)[0])
 
     def _visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
         key = str(node.target)

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from cimc.errors import CimcError
-from cimc.formats import write_table
 from cimc.ir.mapping import place, schedule
 from cimc.ir.model import CompiledModel
 from cimc.kernels.arrays import IntegerRescale
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.rescale import Rescale
 from cimc.runtime.program import ArrayRecord, LayerRecord, Plan, Program, RescaleRecord, TileRecord
+from cimc.storage.formats import write_table
 
 _TABLE = "row rows column columns cell copies dac_level adc_level array_row array_column".split()  # noqa: SIM905
 

@@ -1,1 +1,1 @@
-"""Loading and capture of models, and reading of data."""
+"""Loading a model file, in any of its forms."""

@@ -19,7 +19,7 @@ from cimc import limits
 from cimc.errors import CimcError, first_line
 from cimc.frontend.export_graph import DTYPES, GraphReader, Unsupported, identifier, tagged
 from cimc.frontend.loaded_model import LoadedModel
-from cimc.inputs import InputSpec
+from cimc.inputs.specs import InputSpec
 
 _SCHEMA_MAJOR = 8
 _ATTRIBUTE_PATH = re.compile(r"(?!__)[\w-]+(\.(?!__)[\w-]+)*")

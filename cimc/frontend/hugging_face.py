@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from cimc.data.text_files import DEFAULT_LENGTH
 from cimc.errors import CimcError, first_line
 from cimc.frontend.loaded_model import LoadedModel
-from cimc.frontend.text_files import DEFAULT_LENGTH
 from cimc.frontend.timm_backbones import without_timm
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Normalization, Preprocessing, Resize, Tokenizer
+from cimc.inputs.preprocessing import Normalization, Preprocessing, Resize, Tokenizer
+from cimc.inputs.specs import InputSpec
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
 _EXPORT_IT = "if you trust the model, load it yourself and save it with torch.export.save"

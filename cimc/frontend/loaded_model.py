@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from cimc.frontend.data import Dataset
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing
+from cimc.data.dataset import Dataset
+from cimc.inputs.preprocessing import Preprocessing
+from cimc.inputs.specs import InputSpec
 
 
 @dataclass

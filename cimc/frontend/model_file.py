@@ -5,16 +5,16 @@ from pathlib import Path
 
 from torch import nn
 
+from cimc.capture.tracer import check_size
 from cimc.errors import CimcError
 from cimc.frontend import zoo_file
-from cimc.frontend.capture import check_size
 from cimc.frontend.export_archive import load_export_archive
-from cimc.frontend.file_kinds import Kind, identify
 from cimc.frontend.hugging_face import load_hugging_face, make_capturable
 from cimc.frontend.loaded_model import LoadedModel
-from cimc.frontend.pickles import load_pickle
-from cimc.frontend.state_dicts import find_model, fit_weights, load_safetensors
-from cimc.frontend.user_code import build_architecture, import_code
+from cimc.torch_files.file_kinds import Kind, identify
+from cimc.torch_files.pickles import load_pickle
+from cimc.torch_files.state_dicts import find_model, fit_weights, load_safetensors
+from cimc.torch_files.user_code import build_architecture, import_code
 
 __all__ = ["LoadedModel", "load_model"]
 

@@ -10,12 +10,12 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
+from cimc.data.dataset import make_dataset
 from cimc.errors import CimcError, first_line
-from cimc.frontend.data import make_dataset
 from cimc.frontend.loaded_model import LoadedModel
-from cimc.frontend.state_dicts import fit_weights
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing
+from cimc.inputs.preprocessing import Preprocessing
+from cimc.inputs.specs import InputSpec
+from cimc.torch_files.state_dicts import fit_weights
 
 HEADER_KEY = "cimc.zoo"
 FORMAT = 1

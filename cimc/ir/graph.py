@@ -10,13 +10,13 @@ from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 
 from cimc.errors import CimcError, first_line
+from cimc.hardware.target import AnalogTarget, Target
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import any_operator, base_name, name_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ops.rescale import Rescale
-from cimc.target import AnalogTarget, Target
 
 Batch = tuple[Tensor, ...]
 # Computes an op's node for all batches at once, from one tuple of arguments a batch.
@@ -60,9 +60,9 @@ class Graph(nn.Module):
         super().__setstate__(state | {"fx": graph_of(state["fx"], any_operator)})
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
-        return self.sweep([inputs])[0]
+        return self.run_nodes([inputs])[0]
 
-    def sweep(
+    def run_nodes(
         self,
         batches: Sequence[Batch],
         visit: Visitor | None = None,
@@ -134,7 +134,7 @@ class Graph(nn.Module):
             if isinstance(results[0], Tensor):
                 node.meta.update(shape=tuple(results[0].shape), dtype=results[0].dtype)
 
-        return self.sweep([example], observe=note)[0]
+        return self.run_nodes([example], observe=note)[0]
 
     def analog_target(self) -> AnalogTarget:
         if not isinstance(self.target, AnalogTarget):

@@ -7,11 +7,11 @@ import networkx as nx
 from torch import fx
 
 from cimc.errors import CimcError
+from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph
 from cimc.kernels.tiling import Block, most_copies
 from cimc.ops.array_layer import ArrayLayer, Place
 from cimc.ops.layer import Layer
-from cimc.target import AnalogTarget
 
 Placement = dict[ArrayLayer, tuple[Place, ...]]
 

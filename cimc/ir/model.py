@@ -11,15 +11,15 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from cimc.errors import CimcError
+from cimc.hardware.target import age_in_seconds
+from cimc.inputs.preprocessing import Preprocessing
 from cimc.ir.graph import Graph
 from cimc.ir.signature import Signature
 from cimc.ops import ranks
 from cimc.ops.array_layer import ArrayLayer, Chip
 from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
-from cimc.preprocessing import Preprocessing
 from cimc.settings import differences
-from cimc.target import age_in_seconds
 
 Calibration = Literal["data", "sample", "batchnorm", "normal"]
 

@@ -10,6 +10,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
+from cimc.hardware.target import Target
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import lookup
@@ -23,7 +24,6 @@ from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ops.rescale import Rescale
-from cimc.target import Target
 
 _OPS = (
     ArrayLayer,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cimc.errors import CimcError, suggest
-from cimc.inputs import InputSpec
+from cimc.inputs.specs import InputSpec
 from cimc.settings import Record
 
 Constant = bool | int | float | str | None

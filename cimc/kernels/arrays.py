@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels.patches import code_type
 from cimc.kernels.tiling import Tile
-from cimc.target import AnalogTarget
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 import numpy as np
 
 from cimc.errors import CimcError, first_line, suggest
-from cimc.target import AnalogTarget, DevicePhysics
+from cimc.hardware.target import AnalogTarget, DevicePhysics
 
 # From target conductances as shares of the greatest, and an age in seconds, to the conductances just after
 # programming and at that age. An entry point in the group `cimc.devices` names such a function.

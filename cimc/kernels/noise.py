@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels import library
-from cimc.target import AnalogTarget
 
 _GOLDEN = np.uint32(0x9E3779B9)
 _BYTE_SUM_SIGMA = math.sqrt(4 * (256**2 - 1) / 12)

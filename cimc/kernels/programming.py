@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels.arrays import Arrays, Periphery
 from cimc.kernels.devices import physical_cells
 from cimc.kernels.noise import fixed_point, with_errors
 from cimc.kernels.tiling import Tile, diagonal, spread
-from cimc.target import AnalogTarget
 
 
 def programmed(

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from cimc.target import AnalogTarget, code_range
+from cimc.hardware.target import AnalogTarget, code_range
 
 
 def pulse_table(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cimc import limits
-from cimc.target import AnalogTarget
+from cimc.hardware.target import AnalogTarget
 
 
 class Block(NamedTuple):

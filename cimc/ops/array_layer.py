@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cimc.errors import CimcError
+from cimc.hardware.target import MOST_BITS, AnalogTarget
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
@@ -23,7 +24,6 @@ from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale, with_gradient
 from cimc.ops.rounding import encoded
-from cimc.target import MOST_BITS, AnalogTarget
 
 _LISTED_TILES = 12  # in IR text
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.devices import cell_error
 from cimc.kernels.patches import Patches
 from cimc.kernels.tiling import Tile, most_copies
 from cimc.ops.array_layer import ArrayLayer
-from cimc.target import AnalogTarget
 
 GainRule = Literal["least-error", "maximum"]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels.tiling import Block, Tile, tiles_of
 from cimc.ops.base import Op
-from cimc.target import AnalogTarget
 
 
 @dataclass(eq=False, repr=False)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cimc.hardware.target import AnalogTarget, Encoding
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import LEAST_STEPS, ReadNoise, fixed_point
 from cimc.kernels.patches import Window, addresses
@@ -17,7 +18,6 @@ from cimc.ops import accelerator
 from cimc.ops.gains import Gains
 from cimc.ops.proxy import sampled_positions
 from cimc.ops.quantizer import Quantizer
-from cimc.target import AnalogTarget, Encoding
 
 _HEIGHT, _DEPTH, _WIDEST = 64, 64, 128  # of the positions, rows and columns that one program takes
 _VECTOR = 16  # bytes

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cimc.errors import CimcError
+from cimc.hardware.target import AnalogTarget, Bits, Count
 from cimc.kernels.patches import Window
 from cimc.kernels.tiling import Block, blocks_of
 from cimc.ops.base import Op
 from cimc.ops.quantizer import Quantizer
 from cimc.settings import Settings
-from cimc.target import AnalogTarget, Bits, Count
 
 # How the user's parameter holds the weights: (out, in, ...), (in, out), or as a transposed convolution does.
 Layout = Literal["out_in", "in_out", "transposed"]

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from cimc.hardware.target import Bits, code_range
 from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.ranges import channel_ranges, tensor_range
 from cimc.ops.rounding import RoundToSteps, StepOfLogarithm
-from cimc.target import Bits, code_range
 
 _TRACKED = 2**16  # elements of a batch that the moving average looks at
 

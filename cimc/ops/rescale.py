@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from cimc.errors import CimcError
+from cimc.hardware.target import RescaleWidths, code_range
 from cimc.kernels import product
 from cimc.kernels.arrays import IntegerRescale
 from cimc.ops import accelerator
@@ -15,7 +16,6 @@ from cimc.ops.base import Op
 from cimc.ops.host import BatchNorm
 from cimc.ops.memo import Memo
 from cimc.ops.quantizer import Quantizer
-from cimc.target import RescaleWidths, code_range
 
 _MOST_SHIFT = 36  # with 24-bit values, the offset stays below 2^61
 MOST_FRACTION_BITS = 60  # either way, so that a value and its unit stay inside float32

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from cimc.files import is_marked, refuse_foreign, write_file
 from cimc.ir.graph import Graph, all_outputs
 from cimc.ir.printing import graph_text
 from cimc.pipeline.manager import Context, Observer
+from cimc.storage.files import is_marked, refuse_foreign, write_file
 
 # The names of the files in a dump folder, each with what marks it as cimc's.
 _DUMPS = {

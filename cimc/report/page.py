@@ -5,14 +5,14 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from cimc.builds import load_build
+from cimc.analysis.summaries import cost_lines, summary
+from cimc.api.builds import load_build
+from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph
 from cimc.ir.printing import graph_text
-from cimc.measurements import evaluations
 from cimc.ops.array_layer import ArrayLayer
 from cimc.report import plots
-from cimc.summaries import cost_lines, summary
-from cimc.target import AnalogTarget
+from cimc.storage.measurements import evaluations
 from cimc.training.journal import Journal
 
 _MOST_ARRAYS = 512  # in the floor plan

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from cimc.ir.diagnosis import CAUSES, SUM_EDGES
+from cimc.analysis.diagnosis import CAUSES, SUM_EDGES
 
 _INK, _ACCENT = "#2b6cb0", "#dd6b20"
 _MOST_BARS = 24

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.library import default_threads
@@ -13,7 +14,6 @@ from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, code_type, patches_of
 from cimc.kernels.programming import programmed
 from cimc.runtime.program import TileRecord
-from cimc.target import AnalogTarget
 
 
 class Device(Protocol):

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from cimc.formats import reading, stored
+from cimc.storage.formats import reading, stored
 
 FILE = "model.onnx"
 # Protobuf's fields may come in any order, so the model's doc string can end the file and speak of all before it.

@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from cimc.errors import CimcError
-from cimc.formats import read_record, read_tensors, reading, tensor_bytes, write_record
-from cimc.inputs import InputSpec
+from cimc.hardware.target import AnalogTarget, Bits
+from cimc.inputs.preprocessing import Preprocessing
+from cimc.inputs.specs import InputSpec
 from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels.patches import Window
 from cimc.kernels.tiling import Block, Tile
-from cimc.preprocessing import Preprocessing
 from cimc.settings import Record
-from cimc.target import AnalogTarget, Bits
+from cimc.storage.formats import read_record, read_tensors, reading, tensor_bytes, write_record
 
 DOMAIN = "ai.cimc"  # of the custom operators in model.onnx
 

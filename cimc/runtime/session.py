@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 
 from cimc.errors import CimcError
-from cimc.formats import reading
-from cimc.inputs import check_guess
+from cimc.hardware.target import age_in_seconds
+from cimc.inputs.specs import check_guess
 from cimc.kernels.patches import Patches, code_type, patches_of
 from cimc.runtime.device import Device, Simulator
 from cimc.runtime.flow import Flow
 from cimc.runtime.guard import TIMEOUT, Guarded
 from cimc.runtime.onnx_file import read_model
 from cimc.runtime.program import Program
-from cimc.target import age_in_seconds
+from cimc.storage.formats import reading
 
 _CODES_AT_ONCE = 2**22  # sent to one array in one call
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cimc.formats import read_tensors, reading, tensor_bytes
+from cimc.hardware.target import code_range
 from cimc.kernels.patches import code_type
 from cimc.runtime.device import Device, Simulator
 from cimc.runtime.guard import TIMEOUT, Guarded
 from cimc.runtime.program import LayerRecord, Program, TileRecord
-from cimc.target import code_range
+from cimc.storage.formats import read_tensors, reading, tensor_bytes
 
 FILE = "vectors.safetensors"
 _DENSITIES = (0.02, 0.05, 0.1, 0.25, 0.5, 1.0)  # whatever the gain, some of these neither clamp nor vanish

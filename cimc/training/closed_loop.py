@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from cimc.data.batches import Data
 from cimc.errors import CimcError
-from cimc.frontend.batches import Data
 from cimc.ir.graph import Batch, Graph, readers
+from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import place
 from cimc.ir.model import CompiledModel, evaluating
-from cimc.ir.sweep import Sweep
 from cimc.ir.values import norm_after, rescale_of
 from cimc.ops import ranks
 from cimc.ops.layer import Layer
-from cimc.passes.error_model import weight_noise
+from cimc.passes.calibrate.error_model import weight_noise
 from cimc.training.redirection import Redirection
 from cimc.training.stages import sample_of
 
@@ -23,7 +23,7 @@ _BINS = 64
 _BATCHES = 2
 
 
-class _Histograms(Sweep):
+class _Histograms(Inspection):
     """Of each layer's output, after its BatchNorm if it has one: a scale that BatchNorm undoes is no damage."""
 
     def __init__(self, graph: Graph, ranges: dict[str, tuple[float, float]]) -> None:

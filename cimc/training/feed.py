@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.data.batches import Data, Labelled, batches_of, items_of
+from cimc.data.dataset import Dataset
+from cimc.data.large_files import LARGE
 from cimc.errors import CimcError
-from cimc.frontend.batches import Data, Labelled, batches_of, items_of
-from cimc.frontend.data import Dataset
-from cimc.frontend.large_files import LARGE
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.signature import Signature
 from cimc.ops import ranks

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cimc.files import replacing_file
-from cimc.formats import FORMAT, check_inside, checked_format, read_tensors, reading, stored, tensor_bytes
+from cimc.storage.files import replacing_file
+from cimc.storage.formats import FORMAT, check_inside, checked_format, read_tensors, reading, stored, tensor_bytes
 
 FOLDER = "training"
 FILES = CHECKPOINT, LOG, _EVENTS = [

@@ -92,7 +92,7 @@ def _first_bad_output(graph: Graph, batch: Batch) -> str | None:
             if bad.any():
                 found.append(node.meta.get("origin") or node.name)
 
-    graph.sweep([batch], observe=look)
+    graph.run_nodes([batch], observe=look)
     return found[0] if found else None
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.data.batches import Data
 from cimc.errors import CimcError
-from cimc.frontend.batches import Data
 from cimc.ir.graph import Batch
 from cimc.ir.model import CompiledModel
 from cimc.ops.devices import sent_to

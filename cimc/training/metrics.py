@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.data.batches import Data, batch_size, batches_of, first_of
+from cimc.data.dataset import Dataset
 from cimc.errors import CimcError
-from cimc.frontend.batches import Data, batch_size, batches_of, first_of
-from cimc.frontend.data import Dataset
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops.devices import sent_to
 from cimc.training.labels import Reading, Wanted, has_classes, main_output, read_labels

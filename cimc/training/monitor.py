@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cimc.ir.graph import Batch, Graph
-from cimc.ir.sweep import Sweep
+from cimc.ir.inspection import Inspection
 from cimc.kernels import product
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
@@ -18,7 +18,7 @@ from cimc.training.redirection import Redirection
 _POSITIONS = 256
 
 
-class _ClampRates(Sweep):
+class _ClampRates(Inspection):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.rates: dict[Any, float] = {}

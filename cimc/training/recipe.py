@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from cimc.errors import CimcError, suggest
+from cimc.hardware.target import Bits, Count, Fraction, Share
 from cimc.settings import Settings, merged, read_toml, validated
-from cimc.target import Bits, Count, Fraction, Share
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 

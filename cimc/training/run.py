@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cimc.frontend.batches import Labelled
+from cimc.data.batches import Labelled
 from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops import ranks

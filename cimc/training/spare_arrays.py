@@ -3,9 +3,9 @@
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import arrays_needed
 from cimc.kernels.tiling import most_copies
-from cimc.passes.error_model import weight_noise
-from cimc.passes.fit import planned_layers
-from cimc.passes.tile import give_tiles
+from cimc.passes.calibrate.error_model import weight_noise
+from cimc.passes.plan.fit import planned_layers
+from cimc.passes.plan.tile import give_tiles
 
 
 def shorten_tiles(graph: Graph, copies: int) -> bool:

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from cimc.frontend.batches import Data, calibration_batches
-from cimc.ir.diagnosis import diagnose
+from cimc.analysis.diagnosis import diagnose
+from cimc.data.batches import Data, calibration_batches
 from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ir.mapping import place
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.gain_search import GainRule
 from cimc.ops.quantizer import Quantizer
-from cimc.passes.calibration import calibrate_chip, calibrate_scales, calibrate_steps, norm_statistics
-from cimc.passes.reconstruct import reconstruct
-from cimc.passes.smooth import smooth
+from cimc.passes.calibrate.calibration import calibrate_chip, calibrate_scales, calibrate_steps, norm_statistics
+from cimc.passes.calibrate.reconstruct import reconstruct
+from cimc.passes.calibrate.smooth import smooth
 
 
 def start_qat(model: CompiledModel, momentum: float = 0.9) -> None:

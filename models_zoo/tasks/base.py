@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from cimc.engines import Run
-from cimc.frontend.batches import Data, Labelled
-from cimc.preprocessing import Preprocessing
+from cimc.api.engines import Run
+from cimc.data.batches import Data, Labelled
+from cimc.inputs.preprocessing import Preprocessing
 from cimc.training.losses import UserLoss
 from cimc.zoo import ASSETS
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cimc.data.array_files import read_arrays
+from cimc.data.image_folders import is_picture, read_pictures
 from cimc.errors import CimcError, first_line
-from cimc.frontend.array_files import read_arrays
-from cimc.frontend.image_folders import is_picture, read_pictures
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing
+from cimc.inputs.preprocessing import Preprocessing
+from cimc.inputs.specs import InputSpec
 
 # The files by which a data set's folder is known, and where users get them.
 _SETS = {

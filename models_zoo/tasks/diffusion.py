@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.engines import Run
-from cimc.frontend.batches import Labelled
+from cimc.api.engines import Run
+from cimc.data.batches import Labelled
 from cimc.zoo import ASSETS
 from cimc.zoo.networks import CNN
 from cimc.zoo.tasks.base import Task, pick

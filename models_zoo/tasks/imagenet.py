@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cimc.engines import Run
+from cimc.api.engines import Run
 from cimc.errors import CimcError
 from cimc.zoo.tasks.base import accuracy
 from cimc.zoo.tasks.datasets import find

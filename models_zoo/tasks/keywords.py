@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.engines import Run
+from cimc.api.engines import Run
+from cimc.data.batches import Labelled
 from cimc.errors import CimcError
-from cimc.frontend.batches import Labelled
 from cimc.zoo.tasks.base import Task, accuracy, outputs, pick
 from cimc.zoo.tasks.datasets import find, reading_set
 

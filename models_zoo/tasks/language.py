@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from cimc.engines import Run
+from cimc.api.engines import Run
+from cimc.data.dataset import Dataset, make_dataset
+from cimc.data.text_files import load_tokenizer, windows
 from cimc.errors import CimcError
-from cimc.frontend.data import Dataset, make_dataset
-from cimc.frontend.text_files import load_tokenizer, windows
 from cimc.settings import read_text
 from cimc.zoo.tasks.datasets import find
 from cimc.zoo.tasks.pretrained import Pretrained

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from cimc.engines import Run
-from cimc.frontend.batches import Labelled
-from cimc.preprocessing import Normalization, Preprocessing
+from cimc.api.engines import Run
+from cimc.data.batches import Labelled
+from cimc.inputs.preprocessing import Normalization, Preprocessing
 from cimc.training.feed import augmented
 from cimc.training.recipe import Augmentation
 from cimc.zoo.tasks.base import Task, accuracy, outputs, pick

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from cimc.frontend.batches import Data, Labelled
-from cimc.frontend.data import Dataset, load_data
-from cimc.sources import open_source
+from cimc.api.sources import open_source
+from cimc.data.batches import Data, Labelled
+from cimc.data.dataset import Dataset, load_data
 from cimc.zoo.tasks.base import Task
 
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from cimc import compiler, engines
+from cimc.api import compiler, engines
+from cimc.api.builds import check_destination, export
+from cimc.api.trainer import train
 from cimc.backends.registry import TargetLike, find_backend
-from cimc.builds import check_destination, export
+from cimc.data.batches import calibration_batches
 from cimc.errors import CimcError
-from cimc.frontend.batches import calibration_batches
+from cimc.hardware.target import AnalogTarget
 from cimc.ir.model import CompiledModel, evaluating
 from cimc.ops.randomness import own_randomness
 from cimc.progress import Track, silently
-from cimc.target import AnalogTarget
-from cimc.trainer import train
 from cimc.training.recipe import find_recipe
 from cimc.zoo.tasks import task_class
 from cimc.zoo.tasks.base import Draws, Task

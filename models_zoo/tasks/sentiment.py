@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from cimc.engines import Run
+from cimc.api.engines import Run
 from cimc.zoo.tasks.base import accuracy
 from cimc.zoo.tasks.datasets import find
 from cimc.zoo.tasks.pretrained import Pretrained

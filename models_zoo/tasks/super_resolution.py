@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.engines import Run
-from cimc.frontend.batches import Labelled
+from cimc.api.engines import Run
+from cimc.data.batches import Labelled
 from cimc.zoo.tasks.base import Task, outputs, psnr
 from cimc.zoo.tasks.datasets import crops, photos
 from cimc.zoo.tasks.sheets import grid, sheet

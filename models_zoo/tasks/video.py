@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.engines import Run
-from cimc.frontend.batches import Labelled
+from cimc.api.engines import Run
+from cimc.data.batches import Labelled
 from cimc.ops.randomness import own_randomness
 from cimc.zoo.tasks.base import Task, normed, outputs, pick, psnr
 from cimc.zoo.tasks.datasets import labelled_pictures

@@ -3,10 +3,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from cimc.data.dataset import load_data
 from cimc.errors import CimcError
-from cimc.frontend.data import load_data
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing
+from cimc.inputs.preprocessing import Preprocessing
+from cimc.inputs.specs import InputSpec
 
 X = np.random.default_rng(0).integers(0, 256, (4, 3, 6, 8), np.uint8)
 Y = np.array([0, 1, 2, 1], np.uint8)

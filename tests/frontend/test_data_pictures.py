@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cimc.data.dataset import load_data
 from cimc.errors import CimcError
-from cimc.frontend.data import load_data
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing, Resize
+from cimc.inputs.preprocessing import Preprocessing, Resize
+from cimc.inputs.specs import InputSpec
 
 RAW = Preprocessing().with_normalize("none")
 SPECS = [InputSpec(name="x", shape=(1, 3, 4, 4))]

@@ -3,12 +3,12 @@ import sys
 import numpy as np
 import pytest
 
+from cimc.data.dataset import load_data
+from cimc.data.text_tables import read_rows
 from cimc.errors import CimcError
-from cimc.frontend.data import load_data
-from cimc.frontend.file_kinds import identify
-from cimc.frontend.text_tables import read_rows
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing, Tokenizer
+from cimc.inputs.preprocessing import Preprocessing, Tokenizer
+from cimc.inputs.specs import InputSpec
+from cimc.torch_files.file_kinds import identify
 
 
 def preprocessing(classes=("negative", "positive"), **settings):

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+from cimc.data.dataset import load_data
 from cimc.errors import CimcError
-from cimc.frontend.data import load_data
 from cimc.frontend.model_file import load_model
-from cimc.preprocessing import Resize
+from cimc.inputs.preprocessing import Resize
 
 transformers = pytest.importorskip("transformers")
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"]

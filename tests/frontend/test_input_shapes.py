@@ -1,9 +1,9 @@
 import pytest
 from torch import nn
 
+from cimc.capture.shapes import infer_inputs, parse_input_shapes
 from cimc.errors import CimcError
-from cimc.frontend.shapes import infer_inputs, parse_input_shapes
-from cimc.inputs import InputSpec
+from cimc.inputs.specs import InputSpec
 from cimc.zoo.networks import CNN, MLP, ResNet20
 
 

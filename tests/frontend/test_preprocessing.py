@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from cimc.errors import CimcError
-from cimc.inputs import InputSpec
-from cimc.preprocessing import Preprocessing, Resize, Tokenizer
+from cimc.inputs.preprocessing import Preprocessing, Resize, Tokenizer
+from cimc.inputs.specs import InputSpec
 
 COLOUR = InputSpec(name="x", shape=(2, 3, 4, 5))
 PIXELS = np.arange(120, dtype=np.uint8).reshape(COLOUR.shape)
@@ -15,7 +15,7 @@ UNIT = Preprocessing().with_normalize("unit")
 
 def test_imports_no_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys, cimc.preprocessing; sys.exit('torch' in sys.modules)"], check=True
+        [sys.executable, "-c", "import sys, cimc.inputs.preprocessing; sys.exit('torch' in sys.modules)"], check=True
     )
 
 

@@ -1,0 +1,1 @@
+"""What a compiled model costs, where it loses accuracy, and its summary."""

@@ -1,0 +1,162 @@
+"""Where a compiled model loses its accuracy, layer by layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from cimc.ir.graph import Batch, Graph
+from cimc.ir.values import norm_after, rescale_of
+from cimc.kernels import product
+from cimc.kernels.arrays import Arrays
+from cimc.kernels.noise import ReadNoise
+from cimc.kernels.patches import Patches, patches_of
+from cimc.kernels.programming import programmed
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.average import Average
+from cimc.ops.base import Op
+from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
+from cimc.ops.recurrent import Recurrence
+
+CAUSES = ("weight_rounding", "input_rounding", "adc_clamping", "adc_rounding", "noise")
+SUM_EDGES = np.linspace(-2, 2, 33)  # of the histogram of partial sums, where the ADC's range ends at 1
+_SAMPLED_OUTPUTS = 2**15
+
+
+@torch.no_grad()
+def diagnose(graph: Graph, reference: Graph | None, batches: Sequence[Batch]) -> list[dict[str, Any]]:
+    """For each quantized layer, worst first: the root mean square of each error, as a share of its output's spread.
+
+    Every layer gets the input that it would without any rounding, so it is blamed for its own errors alone.
+    Without `reference`, the unrounded weights are the graph's own.
+    """
+    found = []
+
+    def visit(node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
+        if isinstance(op, Layer) and (op.source or op.weight_quantizer):
+            found.append(_layer(graph, node, op, _float_filters(op, node, reference), [each[0] for each in args]))
+        if isinstance(op, Recurrence):
+            nodes = graph.loop(node)[1:]
+            body = [lambda x, step=step: _unrounded(graph, reference, step, (x,)) for step in nodes]
+            return [op(body, *each[1:]) for each in args]
+        return [_unrounded(graph, reference, node, each) for each in args]
+
+    graph.run_nodes(batches, visit)
+    return sorted(found, key=lambda each: -each["total"])
+
+
+def _float_filters(layer: Layer, node: fx.Node, reference: Graph | None) -> Tensor:
+    return layer.as_filters(reference.op(node).get_parameter("weight") if reference else layer.weight)
+
+
+def _unrounded(graph: Graph, reference: Graph | None, node: fx.Node, args: tuple[Any, ...]) -> Any:
+    op, rescale = graph.op(node), rescale_of(graph, node)
+    if isinstance(op, Layer):
+        x = op.product(args[0], _float_filters(op, node, reference), op.bias)
+    elif rescale or isinstance(op, Quantizer):
+        x = args[0]
+    else:
+        return op.in_float(*args) if isinstance(op, Average) else op(*args)
+    x = rescale.norm.normalized(x) if rescale and rescale.norm else x
+    quantizer = rescale.quantizer if rescale else op
+    if isinstance(quantizer, Quantizer):
+        return quantizer.scaled(x.relu() if quantizer.rectified else x)
+    return x
+
+
+def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: list[Tensor]) -> dict[str, Any]:
+    x = torch.cat([each for each in inputs if each.shape[1:] == inputs[0].shape[1:]])
+    rng = np.random.default_rng(0)
+    floats = patches_of(x.movedim(layer.channel_axis, -1).cpu().numpy(), layer.window)
+    ids = rng.permutation(len(floats.bases))[: max(64, _SAMPLED_OUTPUTS // layer.columns)]
+    rows = rounded = torch.from_numpy(floats.sample(ids).matrix(slice(None), slice(None)))
+    if layer.source:
+        rounded = (rows / layer.source.step().item()).round().clamp(*layer.source.codes) * layer.source.step().item()
+
+    def times(inputs: Tensor, weights: Tensor) -> np.ndarray:
+        matrix = weights.movedim(1, -1).reshape(layer.window.groups, -1, layer.rows).cpu()
+        return (
+            (inputs.unflatten(1, (layer.window.groups, -1)).transpose(0, 1) @ matrix.mT)
+            .transpose(0, 1)
+            .flatten(1)
+            .numpy()
+        )
+
+    quantized = layer.quantized_filters()
+    stages = [times(rows, filters), times(rows, quantized), times(rounded, quantized)]
+    record = {}
+    if isinstance(layer, ArrayLayer) and layer.bit_aligned:
+        arrays, sample = layer.arrays(), layer.patches(x).sample(ids)
+        stages += _on_chip(layer, arrays, sample, rng)
+        record = {"partial_sums": _histogram(arrays, sample)}
+    norm = norm_after(graph, node)
+    weight = norm.affine()[0].cpu().numpy() if norm else 1.0
+    spread = max(float(np.std((stages[0] - stages[0].mean(0) * bool(norm)) * weight)), 1e-30)
+
+    def size(error: np.ndarray) -> float:
+        # BatchNorm's statistics have been corrected for what shifts a whole channel on every chip.
+        return float(np.sqrt(np.square((error - error.mean(0) * bool(norm)) * weight).mean())) / spread
+
+    order = ("weight_rounding", "input_rounding", "adc_rounding", "adc_clamping")
+    errors = dict.fromkeys(CAUSES, 0.0) | {
+        cause: size(after - before) for cause, before, after in zip(order, stages, stages[1:], strict=False)
+    }
+    if len(stages) > len(order):
+        errors["noise"] = float(np.sqrt(np.square((stages[-1] - stages[-2]) * weight).mean())) / spread
+    cause = max(errors, key=errors.__getitem__)
+    total = float(np.hypot(size(stages[min(len(order), len(stages) - 1)] - stages[0]), errors["noise"]))
+    return {
+        "name": layer.name,
+        "total": total,
+        **errors,
+        "cause": cause,
+        "advice": _advice(layer, cause, graph),
+        **record,
+    }
+
+
+def _on_chip(layer: ArrayLayer, arrays: Arrays, sample: Patches, rng: np.random.Generator) -> list[np.ndarray]:
+    """The layer with an ADC that never clamps, with the real one, and with noise too."""
+    target = arrays.target
+    units = layer.units(arrays.tiles).astype(np.float32)
+    endless = target.model_copy(update={"adc": target.adc.model_copy(update={"bits": 24, "signed": True})})
+    chips = (
+        (replace(arrays, target=endless), product.QUIET),
+        (arrays, product.QUIET),
+        (programmed(arrays, layer.rows, rng), ReadNoise.drawn(target.noise.read, rng)),
+    )
+    return [product.weighted(chip, sample, units, noise, torch.get_num_threads()) for chip, noise in chips]
+
+
+def _histogram(arrays: Arrays, sample: Patches) -> list[float]:
+    few = sample.ids[: max(8, _SAMPLED_OUTPUTS // (arrays.columns * arrays.parts))] if sample.ids is not None else ()
+    sample = replace(sample, bases=sample.bases[: len(few)], ids=None)
+    sums = product.probed(arrays, sample, product.QUIET, torch.get_num_threads())[0]
+    adc = arrays.target.adc
+    for tile in arrays.tiles:
+        sums[:, :, tile.part, tile.column_slice] *= tile.adc_level / adc.divisor / max(map(abs, adc.codes))
+    return (np.histogram(sums.clip(SUM_EDGES[0], SUM_EDGES[-1]), SUM_EDGES)[0] / sums.size).round(5).tolist()
+
+
+def _advice(layer: Layer, cause: str, graph: Graph) -> str:
+    if cause in ("weight_rounding", "input_rounding"):
+        name, quantizer = (
+            ("weight_bits", layer.weight_quantizer) if cause == "weight_rounding" else ("input_bits", layer.source)
+        )
+        if quantizer and quantizer.bits < getattr(graph.target.precision, name).max:
+            return f"--layers with {name} = {quantizer.bits + 1}"
+        return f"cimc train, or --digital {layer.name}"
+    if cause == "noise":
+        half = -(-layer.blocks(graph.analog_target())[0].rows // 2)
+        return f"--layers with tile_rows = {half}, for more copies; or eval --calibrate-chip"
+    if layer.pins.adc_level or layer.pins.dac_level:
+        return f"unpin its gains, or pin a {'lower' if cause == 'adc_clamping' else 'higher'} adc_level"
+    return (
+        "compile with --data like this, or raise adc.bits"
+        if cause == "adc_clamping"
+        else "cimc train, or raise adc.bits"
+    )

@@ -1,0 +1,97 @@
+"""What was compiled, as plain data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cimc.analysis.costs import estimate
+from cimc.hardware.target import AnalogTarget
+from cimc.ir.graph import Graph, Stage
+from cimc.ir.mapping import placement
+from cimc.ir.model import CompiledModel
+from cimc.ir.operators import base_name
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.layer import Layer
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention", "conv")
+
+
+def summary(model: CompiledModel) -> dict[str, Any]:
+    """The target, the calibration, each layer's placement and widths, and the use of the arrays."""
+    graph, provenance = model.graph, model.provenance
+    analog = graph.target if isinstance(graph.target, AnalogTarget) else None
+    places = placement(graph)
+    costs, total = estimate(graph, places) if graph.stage >= Stage.TILED else ({}, {})
+    layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
+    arrays = len({each.array for own in places.values() for each in own})
+    return {
+        "model": provenance.name,
+        "target": graph.target.name,
+        "calibration": provenance.calibration,
+        "trained": provenance.trained,
+        "inputs": {spec.name: f"{spec.dtype}{spec.pattern()}" for spec in model.signature.inputs},
+        "outputs": model.signature.output_names(),
+        "layers": layers,
+        "host_products": _host_products(graph),
+        "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"])
+        / max(1, sum(each["macs"] for each in layers)),
+        "arrays": arrays,
+        "chips": -(-arrays // analog.array.per_chip) if analog else 0,
+        "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
+        "cost": total,
+        "notes": list(provenance.notes),
+    }
+
+
+def cost_lines(cost: Mapping[str, Any]) -> dict[str, str]:
+    """The estimates that the target has figures for, as text."""
+    units = {
+        "energy": ("energy_pj", 1e-6, "µJ"),
+        "latency": ("latency_ns", 1e-3, "µs"),
+        "throughput": ("samples_per_second", 1, "a second"),
+        "area": ("area_mm2", 1, "mm²"),
+    }
+    return {
+        name: f"{float(f'{cost[key] * factor:.3g}'):,.12g} {unit}"
+        for name, (key, factor, unit) in units.items()
+        if cost.get(key)
+    }
+
+
+def _layer(layer: Layer) -> dict[str, Any]:
+    tiles, cells = [], 1
+    if isinstance(layer, ArrayLayer):
+        tiles = layer.tiles()
+        cells = layer.target.array.rows * layer.target.array.columns
+    used = sum(min(tile.block.rows, layer.rows) * tile.block.columns * tile.copies for tile in tiles)
+    return {
+        "name": layer.name,
+        "kind": Layer.label(layer),
+        "placed": "array" if isinstance(layer, ArrayLayer) else "digital",
+        "reason": layer.reason or ("" if isinstance(layer, ArrayLayer) else "the target has no arrays"),
+        "input_bits": layer.source.bits if layer.source else None,
+        "weight_bits": layer.weight_quantizer.bits if layer.weight_quantizer else None,
+        "lgvr": layer.sensitivity,
+        "tiles": len(tiles),
+        "copies": min((tile.copies for tile in tiles), default=0),
+        "array_use": used / (cells * max(len(tiles), 1)),
+        "weights": layer.weight.numel(),
+        "macs": layer.macs,
+    }
+
+
+def _host_products(graph: Graph) -> list[dict[str, str]]:
+    """Products that are not layers, and why the host runs them."""
+    found = []
+    for node in graph.fx.nodes:
+        name = base_name(node.target)
+        if name in _RECURRENT:
+            reason = "an LSTM with projections is not mapped to arrays"
+        elif not (name in _PRODUCTS or name.startswith("conv")):
+            continue
+        elif any(each.op == "get_attr" for each in node.all_input_nodes):
+            reason = "this form of weight product is not mapped to arrays"
+        else:
+            reason = "a product of two activations"
+        found.append({"name": node.meta.get("origin") or node.name, "op": name, "reason": reason})
+    return found

@@ -1,0 +1,1 @@
+"""What `cimc/__init__.py` offers: compile, train, evaluate, sweep, export and load."""

@@ -1,0 +1,141 @@
+"""Scores a compiled model against its float self, without noise and over programmed chips."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cimc.analysis.diagnosis import diagnose
+from cimc.api import engines
+from cimc.data.batches import Data, Labelled, batch_size, batches_of, calibration_batches, first_of
+from cimc.data.dataset import Dataset
+from cimc.errors import CimcError, suggest
+from cimc.hardware.target import AnalogTarget, age_in_seconds
+from cimc.ir.graph import Batch
+from cimc.ir.model import CompiledModel, check_compiled, evaluating
+from cimc.ops.randomness import own_randomness
+from cimc.ops.ranks import shared_out
+from cimc.progress import Track, silently
+from cimc.training.labels import Wanted
+from cimc.training.losses import WANTED
+from cimc.training.metrics import choose_metric
+from cimc.training.recipe import Recipe
+from cimc.training.stages import sample_of
+
+_BATCH = 100
+_CLEAR_FALL, _CLEAR_RISE = 0.05, 1.25  # of an accuracy, and of an error as a factor
+_METRICS: dict[str, Wanted] = {"auto": "auto", "accuracy": "classes", "mse": "values"}
+
+
+def evaluate(
+    model: CompiledModel,
+    data: Data,
+    trials: int = 5,
+    engine: engines.EngineName = "torch",
+    seed: int = 0,
+    build: str | Path | None = None,
+    track: Track = silently,
+    calibrate_chip: Data | None = None,
+    age: str | float | None = None,
+    metric: str = "auto",
+) -> dict[str, Any]:
+    """The metric in float, without noise, and on `trials` chips, `age` after their programming.
+
+    Classes give accuracy or perplexity, and other labels the mean squared error, unless `metric` is "accuracy" or
+    "mse". Without labels the score is against the float model. Where there is no noise to draw, `trials` is 0 and
+    `mean` is the noise-free score. The `runtime` and `onnx` engines run the files in `build`. With `calibrate_chip`,
+    the runtime corrects each noisy chip's offsets on a sample of those inputs.
+    """
+    check_compiled(model, "cimc.evaluate")
+    if metric not in _METRICS:
+        raise CimcError(f"there is no metric {metric}", suggest(metric, _METRICS))
+    if calibrate_chip is not None and engine != "runtime":
+        raise CimcError("a chip is calibrated through its device interface", "use the runtime engine")
+    elapsed, target = age_in_seconds(age), model.graph.target
+    scorer = Scorer(model, data, engine, Path(build) if build else None, track, _METRICS[metric])
+    engines.check_inputs(model, first_of(scorer.batches())[0])
+    noise_free = scorer.on_chip(None, "noise-free")
+    noisy = isinstance(target, AnalogTarget) and engine != "onnx"
+    if elapsed is not None and not noisy:
+        raise CimcError("without noise nothing ages", "use a target with arrays, and the torch or the runtime engine")
+    if calibrate_chip is not None:
+        with own_randomness(seed):
+            scorer.calibration = [batch for batch, _ in calibration_batches(calibrate_chip, model.signature)]
+    scores = shared_out(
+        lambda trial: scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}", elapsed), trials * noisy
+    )
+    return {
+        "metric": scorer.metric.name,
+        "labelled": scorer.metric.labelled,
+        "engine": engine,
+        "float": scorer.in_float(),
+        "noise_free": noise_free,
+        "mean": statistics.fmean(scores) if scores else noise_free,
+        "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
+        "trials": len(scores),
+        "scores": scores,
+        "age": elapsed if elapsed is not None else target.device.age if isinstance(target, AnalogTarget) else 0.0,
+        "chip_calibrated": calibrate_chip is not None,
+    }
+
+
+def diff(model: CompiledModel, data: Data) -> list[dict[str, Any]]:
+    """Each quantized layer's error against float, split by cause, worst first, with the option that would help."""
+    with own_randomness(0), evaluating(model):
+        batches = sample_of(model, data)[:2]
+        engines.check_inputs(model, batches[0])
+        # Training moves the weights on purpose, so a trained layer is compared with its own unrounded ones.
+        return diagnose(model.graph, None if model.provenance.trained else model.reference, batches)
+
+
+class Scorer:
+    """One model's metric on one set of data."""
+
+    def __init__(
+        self,
+        model: CompiledModel,
+        data: Data,
+        engine: engines.EngineName = "torch",
+        folder: Path | None = None,
+        track: Track = silently,
+        wanted: Wanted = "auto",
+    ) -> None:
+        self.model, self.engine, self.folder, self.track = model, engine, folder, track
+        self.data = data if isinstance(data, Dataset) or iter(data) is not data else list(data)
+        self.calibration: list[Batch] = []
+        self.size = batch_size(model.signature.inputs, _BATCH)
+        self.metric = choose_metric(model, self.data, wanted)
+        self.reference = engines.on_graph(model, model.reference)
+
+    def batches(self) -> Iterator[Labelled]:
+        return batches_of(self.data, self.model.signature, self.size)
+
+    def in_float(self) -> float:
+        with evaluating(self.model.reference):
+            return self._score(self.reference, "float")
+
+    def on_chip(self, seed: int | None, description: str = "validation", age: float | None = None) -> float:
+        with engines.engine(self.model, self.engine, self.folder, seed, self.calibration, age) as run:
+            return self._score(run, description)
+
+    def _score(self, run: engines.Run, description: str) -> float:
+        total, count = 0.0, 0
+        batches = -(-len(self.data) // self.size) if isinstance(self.data, Dataset) else None
+        for batch, labels in self.track(self.batches(), description, batches):
+            labels, teacher = (None, self.reference(batch)) if labels is None else (labels.cpu(), [])
+            terms, counted = self.metric.summed(run(batch), labels, teacher)
+            total, count = total + terms.item(), count + counted
+        return self.metric.score(total, count)
+
+
+class Change:
+    """What training does to the score of one noisy chip. Make it before training, and call `after` at the end."""
+
+    def __init__(self, model: CompiledModel, data: Data, recipe: Recipe, track: Track = silently) -> None:
+        self._scorer = Scorer(model, data, track=track, wanted=WANTED[recipe.loss])
+        self.metric, self.before = self._scorer.metric, self._scorer.on_chip(0, "before training")
+
+    def after(self) -> tuple[float, bool]:
+        """The score, and whether it is worse by more than chance would explain."""
+        score = self._scorer.on_chip(0, "after training")
+        return score, score < self.before - _CLEAR_FALL if self.metric.rises else score > _CLEAR_RISE * self.before

@@ -1,0 +1,1 @@
+"""From a module and an example call to a graph."""

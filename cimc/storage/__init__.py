@@ -1,0 +1,1 @@
+"""Files and folders that are written safely, and the formats of a build. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Reading what torch saved without running its code, and importing the code that the user names."""

@@ -1,0 +1,1 @@
+"""The passes that fit steps, weights and gains to data."""

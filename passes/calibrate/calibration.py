@@ -1,0 +1,132 @@
+"""Calibration sweeps, for the passes and for training. They change values in place, and never the graph's shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from cimc.errors import CimcError
+from cimc.ir.fixed_point import FixedPoint
+from cimc.ir.graph import Batch, Graph, first_input
+from cimc.ir.inspection import Inspection
+from cimc.ir.mapping import place
+from cimc.ir.values import rescale_of
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.average import Average
+from cimc.ops.gain_search import GainRule, calibrate_gains
+from cimc.ops.host import BatchNorm
+from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
+from cimc.ops.rescale import MOST_FRACTION_BITS, Rescale
+
+Statistics = dict[str, tuple[Tensor, Tensor]]  # mean and variance of each BatchNorm's input, by its key
+
+_HEADROOM_BITS = 5  # above the largest value seen, for other data and for training
+_LEAST_SAMPLES = 16  # a channel, to say anything about its statistics
+
+
+class _Steps(Inspection):
+    def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
+        if layer.weight_quantizer:
+            layer.weight_quantizer.calibrate([layer.filters()])
+
+    def quantizer(self, quantizer: Quantizer, inputs: list[Tensor]) -> None:
+        if not all(each.sum().isfinite() for each in inputs):
+            raise CimcError(
+                f"the input of {quantizer.name} is NaN or infinite", "check the model on this data in float"
+            )
+        quantizer.calibrate(inputs)
+
+
+class _Statistics(Inspection):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.found: Statistics = {}
+
+    def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None:
+        if sum(each.numel() // each.shape[1] for each in inputs) >= _LEAST_SAMPLES:
+            self.found[self.graph.key_of(norm)] = _moments(inputs)
+
+
+class _Ranges(Inspection):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.peaks: dict[fx.Node, float] = {}
+
+    def value(self, node: fx.Node, results: list[Any]) -> None:
+        if isinstance(results[0], Tensor) and results[0].is_floating_point() and results[0].numel():
+            self.peaks[node] = max(max(each.max().item(), -each.min().item()) for each in results)
+
+    def run(self, batches: Sequence[Batch]) -> None:
+        super().run(batches)
+        graph, fixed = self.graph, FixedPoint(self.graph)
+        for node in graph.fx.nodes:
+            fixed.visit(node)
+        fraction_bits: dict[fx.Node, int] = {}
+        for region in fixed.regions():
+            peak = max(self.peaks.get(node, 0.0) for node in region)
+            value_bits = graph.analog_target().rescale.value_bits
+            whole_bits = math.frexp(peak if 0 < peak < math.inf else 1.0)[1] + min(_HEADROOM_BITS, value_bits - 11)
+            bits = max(-MOST_FRACTION_BITS, min(MOST_FRACTION_BITS, value_bits - 1 - whole_bits))
+            fraction_bits |= dict.fromkeys(region, bits)
+        for node in graph.fx.nodes:
+            if (op := rescale_of(graph, node) or graph.op_of(node, Average)) and node in fraction_bits:
+                op.fraction_bits = fraction_bits[node]
+            if rescale := graph.op_of(node, Rescale):
+                rescale.input_fraction_bits = fraction_bits[first_input(node)]
+
+
+class _Chip(_Ranges):
+    def __init__(self, graph: Graph, rule: GainRule, expected: Statistics) -> None:
+        super().__init__(graph)
+        self.rule, self.expected = rule, expected
+
+    def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
+        if isinstance(layer, ArrayLayer):
+            calibrate_gains(layer, inputs, self.rule)
+            layer.bit_aligned = True
+
+    def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None:
+        """Move the running statistics as far as the chip moves those of these inputs.
+
+        Taking the chip's statistics outright would bring in the sampling error of a few images. This way a
+        faithful chip changes nothing.
+        """
+        if expected := self.expected.get(self.graph.key_of(norm)):
+            (mean, var), (float_mean, float_var) = _moments(inputs), expected
+            ratio = ((var + norm.eps) / (float_var + norm.eps)).clamp(1 / 4, 4)
+            norm.running_mean.copy_(mean + (norm.running_mean - float_mean) * ratio.sqrt())
+            norm.running_var.mul_(ratio)
+
+
+def calibrate_steps(graph: Graph, batches: Sequence[Batch]) -> None:
+    """Give each quantizer the step of least squared error, on what the quantizers before it let through."""
+    _Steps(graph).run(batches)
+
+
+def norm_statistics(graph: Graph, batches: Sequence[Batch]) -> Statistics:
+    sweep = _Statistics(graph)
+    if any(graph.every(BatchNorm)):
+        sweep.run(batches)
+    return sweep.found
+
+
+def calibrate_scales(graph: Graph, batches: Sequence[Batch]) -> None:
+    """Choose the fraction bits of the fixed-point values."""
+    _Ranges(graph).run(batches)
+
+
+def calibrate_chip(graph: Graph, batches: Sequence[Batch], rule: GainRule, expected: Statistics) -> None:
+    """Set the gains layer by layer, bring each BatchNorm's input back to `expected`, and choose the fraction bits."""
+    _Chip(graph, rule, expected).run(batches)
+    place(graph)
+
+
+def _moments(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    count = sum(each.numel() // each.shape[1] for each in inputs)
+    axes = [0, *range(2, inputs[0].ndim)]
+    mean = torch.stack([each.sum(axes) for each in inputs]).sum(0) / count
+    centre = mean.view(-1, *[1] * (len(axes) - 1))
+    return mean, torch.stack([(each - centre).square_().sum(axes) for each in inputs]).sum(0) / count

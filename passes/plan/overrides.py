@@ -1,0 +1,71 @@
+"""The user's choices for single layers: `--layers` and `--digital`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from cimc.errors import CimcError, suggest
+from cimc.hardware.target import AnalogTarget, Target
+from cimc.ops.layer import Layer, Pins
+from cimc.settings import validated
+
+Rules = tuple[tuple[str, Pins], ...]
+
+
+def rules_from(tables: Mapping[str, Any], digital: Sequence[str], source: str) -> Rules:
+    """Patterns with their pins, in the order in which they apply."""
+    rules = [
+        (pattern, validated(Pins, values, f"{source}: [{pattern}]")) for pattern, values in _flat(tables, "", source)
+    ]
+    return (*rules, *((pattern, Pins(placed="digital")) for pattern in digital))
+
+
+def _flat(table: Mapping[str, Any], prefix: str, source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """TOML reads an unquoted [layer1.0.conv1] as nested tables, and it means the same as the quoted one."""
+    values = {key: value for key, value in table.items() if not isinstance(value, Mapping)}
+    if values and not prefix:
+        key = next(iter(values))
+        raise CimcError(
+            f"{source}: {key} stands outside any table", 'put it under a layer\'s name or a pattern, such as ["*"]'
+        )
+    if values:
+        yield prefix, values
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}.{key}" if prefix else key, source)
+
+
+def apply_rules(rules: Rules, layers: Sequence[Layer], target: Target) -> None:
+    """Pin each layer that a pattern matches, by its own path or that of a module around it. Later rules win."""
+    for pattern, pins in rules:
+        matched = [each for each in layers if fnmatchcase(each.name, pattern) or fnmatchcase(each.name, pattern + ".*")]
+        if not matched:
+            raise CimcError(
+                f"no layer matches {pattern}", suggest(pattern, dict.fromkeys(each.name for each in layers))
+            )
+        check_pins(pattern, pins, target)
+        for layer in matched:
+            layer.pins = layer.pins.model_copy(update=pins.model_dump(exclude_none=True))
+
+
+def check_width(what: str, bits: int, name: str, target: Target) -> None:
+    limit = getattr(target.precision, name).max
+    if not 2 <= bits <= limit:
+        raise CimcError(f"{what} is {bits}, and {target.name} takes 2 to {limit}", f"choose a width from 2 to {limit}")
+
+
+def check_pins(pattern: str, pins: Pins, target: Target) -> None:
+    for name in ("input_bits", "weight_bits"):
+        bits = getattr(pins, name)
+        if bits == "float" and isinstance(target, AnalogTarget):
+            raise CimcError(f'{pattern}: an array cannot take {name} = "float"', 'set placed = "digital" instead')
+        if isinstance(bits, int):
+            check_width(f"{pattern}: {name}", bits, name, target)
+    if not isinstance(target, AnalogTarget):
+        if pins.dac_level or pins.adc_level or pins.copies or pins.tile_rows or pins.placed == "array":
+            raise CimcError(f"{pattern}: {target.name} has no arrays", "pin only widths for this target")
+        return
+    for name, level, levels in (("dac", pins.dac_level, target.dac.levels), ("adc", pins.adc_level, target.adc.levels)):
+        if level and level not in levels:
+            nearest = min(levels, key=lambda each: abs(each - (level or 0)))
+            raise CimcError(f"{pattern}: {target.name} has no {name}_level {level}", f"the nearest is {nearest}")

@@ -1,0 +1,104 @@
+"""The `sensitivity` pass."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cimc.errors import CimcError
+from cimc.hardware.target import Widths
+from cimc.ir.graph import Graph, Stage
+from cimc.ops.layer import Layer, Pins
+from cimc.passes.plan.overrides import Rules, apply_rules, check_width
+from cimc.pipeline.manager import Context, Pass
+
+
+@dataclass(frozen=True)
+class Sensitivity(Pass):
+    """Measure each layer's gradient variance ratio (LGVR), and plan its widths. Changes no values.
+
+    before: %y = linear(%x) weights=[20x36]
+    after:  %y = linear(%x) weights=[20x36]
+                lgvr=1.7 input_bits=6 weight_bits=4
+    """
+
+    name = "sensitivity"
+    needs, leaves = Stage.CANONICAL, Stage.PLANNED
+
+    threshold: float = 1.0
+    input_bits: int | None = None  # pinned for every layer but the first and the last
+    weight_bits: int | None = None
+    widest_last: bool = True
+    rules: Rules = ()
+    refusal: Callable[[Layer], str | None] = lambda layer: None  # why the chip cannot take a layer
+
+    def run(self, graph: Graph, context: Context) -> None:
+        layers = [layer for _, layer in graph.calls(Layer)]
+        precision = graph.target.precision
+        for name in ("input_bits", "weight_bits"):
+            if getattr(self, name) is not None:
+                check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)
+        if math.isnan(self.threshold):
+            raise CimcError("the threshold is not a number", "give an LGVR, such as 1")
+        inner = layers[1 : len(layers) - self.widest_last]
+        if (self.input_bits or self.weight_bits) and not inner:
+            context.notes.append("the chosen widths apply to no layer: the first and the last need --layers")
+        for layer in inner:
+            layer.pins = Pins(input_bits=self.input_bits, weight_bits=self.weight_bits)
+        apply_rules(self.rules, layers, graph.target)
+        for layer, ratio in zip(layers, _variance_ratios(graph, layers, context), strict=True):
+            layer.sensitivity = ratio
+            layer.reason = "kept digital by the user" if layer.pins.placed == "digital" else self.refusal(layer) or ""
+            if not layer.reason:
+                widest = layer is layers[0] or (self.widest_last and layer is layers[-1])
+                layer.input_bits = self._width(precision.input_bits, ratio, widest, layer.pins.input_bits)
+                layer.weight_bits = self._width(precision.weight_bits, ratio, widest, layer.pins.weight_bits)
+
+    def _width(self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None) -> int | None:
+        if pinned:
+            return pinned if isinstance(pinned, int) else None
+        return widths.max if widest else widths.high if ratio >= self.threshold else widths.low
+
+
+@torch.enable_grad()
+def _variance_ratios(graph: Graph, layers: list[Layer], context: Context) -> list[float]:
+    variances = torch.zeros(len(layers), dtype=torch.float64)
+    with stand_ins(layers) as probes:
+        for batch, labels in zip(context.batches, context.labels, strict=True):
+            loss = task_loss([each for each in graph(*batch) if each.requires_grad], labels)
+            if probes and loss is not None:
+                gradients = torch.autograd.grad(loss, probes, allow_unused=True, materialize_grads=True)
+                variances += torch.stack([each.double().var(correction=0) for each in gradients]).nan_to_num(0, 0)
+    return (variances / variances.mean() if variances.any() else variances + 1).tolist()
+
+
+@contextmanager
+def stand_ins(layers: list[Layer]) -> Iterator[list[nn.Parameter]]:
+    """A parameter of its own for each layer's weights, so that tied and frozen ones get a gradient for each layer."""
+    own = [layer.weight for layer in layers]
+    try:
+        for layer in layers:
+            layer.weight = nn.Parameter(layer.weight.detach())
+        yield [layer.weight for layer in layers]
+    finally:
+        for layer, weight in zip(layers, own, strict=True):
+            layer.weight = weight
+
+
+def task_loss(outputs: list[Tensor], labels: Tensor | None) -> Tensor | None:
+    """The task's loss; without labels, on labels drawn from the model's own softmax, or a random projection."""
+    if not outputs:
+        return None
+    first = outputs[0]
+    if labels is not None and labels.is_floating_point() and labels.shape == first.shape:
+        return functional.mse_loss(first, labels)
+    if first.ndim == 2 and first.shape[1] > 1 and len(outputs) == 1 and first.isfinite().all():
+        classes = labels is not None and labels.shape == first.shape[:1] and not labels.is_floating_point()
+        if labels is None or not classes or labels.min() < 0 or labels.max() >= first.shape[1]:
+            labels = torch.multinomial(first.detach().softmax(1), 1)[:, 0]
+        return functional.cross_entropy(first, labels.long())
+    return torch.stack([(each * torch.randn_like(each)).mean() for each in outputs]).sum()

@@ -1,0 +1,83 @@
+"""The `canonicalize` pass."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from cimc.capture.modes import BATCH_NORM, DROPOUT
+from cimc.capture.recurrences import STATES
+from cimc.errors import CimcError
+from cimc.ir.graph import Graph, Stage, first_input, samples_in
+from cimc.ir.operators import aten
+from cimc.kernels.patches import Window
+from cimc.ops.host import BatchNorm, Dropout, DropoutRate
+from cimc.ops.layer import Layer
+from cimc.ops.recurrent import HiddenStates, Recurrence
+from cimc.passes.rewrite.products import Constants, to_layer
+from cimc.pipeline.manager import Context, Pass
+
+
+@dataclass(frozen=True)
+class Canonicalize(Pass):
+    """Give every weight product one form, and make BatchNorm and dropout modules.
+
+    before: %y = aten.addmm(@b, %x, @w)
+    after:  %y = linear(%x) weights=[20x36] bias
+    """
+
+    name = "canonicalize"
+    needs, leaves = Stage.CAPTURED, Stage.CANONICAL
+
+    def run(self, graph: Graph, context: Context) -> None:
+        constants = Constants(graph)
+        for node in list(graph.fx.nodes):
+            if node.target is aten.clone.default or (node.target is DROPOUT and not node.args[1]):
+                node.replace_all_uses_with(first_input(node))
+            elif node.target is DROPOUT:
+                dropout = Dropout(node.meta["origin"] or "dropout", *node.args[1:])
+                graph.replace(node, graph.call(dropout, node.args[:1], node))
+            elif node.target is aten.copy.default:  # what `y[i] = v` becomes; it has no derivative
+                with graph.fx.inserting_before(node):
+                    source = graph.fx.call_function(aten.type_as.default, (node.args[1], node.args[0]))
+                node.target, node.args = aten.expand_as.default, (source, node.args[0])
+            elif node.target is BATCH_NORM:
+                _to_batch_norm(graph, node, constants)
+            elif node.target is STATES:
+                _to_loop(graph, node, constants)
+            elif "dropout" in node.meta:
+                rate = DropoutRate(node.meta["origin"], node.meta.pop("dropout"))
+                node.update_kwarg("dropout_p", graph.call(rate, (), node, "dropout"))
+            else:
+                to_layer(graph, node, constants)
+        graph.prune()
+        graph.annotate(context.example)
+        samples = samples_in(context.example)
+        for node, layer in graph.calls(Layer):
+            layer.macs = math.prod(node.meta["shape"]) * layer.rows // samples
+
+
+def _to_batch_norm(graph: Graph, node: fx.Node, constants: Constants) -> None:
+    args: list[Any] = list(node.args)
+    x, weight, bias, mean, var, momentum, eps, frozen = args
+    if not all(each is None or each in constants for each in args[1:5]):
+        node.target, node.args = aten.batch_norm.default, (x, weight, bias, mean, var, False, momentum, eps, False)
+        return
+    name = constants.path(mean).rpartition(".")[0] or node.meta["origin"] or "batch_norm"
+    scale, shift = (constants.parameter(each) if each else None for each in (weight, bias))
+    # Each call keeps statistics of its own, since the chip's errors differ from call to call.
+    statistics = constants.value(mean).clone(), constants.value(var).clone()
+    graph.replace(node, graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node))
+
+
+def _to_loop(graph: Graph, node: fx.Node, constants: Constants) -> None:
+    args: list[Any] = list(node.args)
+    gates, state, weight, bias, cell = args
+    origin = node.meta["origin"] or cell
+    if not all(each is None or each in constants for each in (weight, bias)):
+        raise CimcError(f"the recurrent weights of {origin} change from call to call", "remove any weight dropout")
+    parameters = constants.parameter(weight), constants.parameter(bias) if bias else None
+    hidden = graph.call(HiddenStates(origin, cell, *parameters), (gates, state), node, "hidden")
+    product = graph.call(Layer(constants.path(weight), *parameters, Window()), (hidden,), node)
+    graph.replace(node, graph.call(Recurrence(origin, cell), (product, gates, state), node))
