@@ -1,28 +1,24 @@
 """Build folders: writing a compiled model with its deployment files, and loading it again."""
 
-import json
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load, save
 
 from cimc.analysis.summaries import summary
 from cimc.backends import Backend
 from cimc.backends.registry import backend_for
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget, target_from
+from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Stage
-from cimc.ir.model import CompiledModel, Provenance, check_compiled, evaluating
-from cimc.ir.saving import dump_graph, restore_graph
-from cimc.ir.signature import Signature
+from cimc.ir.model import CompiledModel, check_compiled, evaluating
+from cimc.ir.model_files import read_model_files, write_model_files
 from cimc.ops.layer import Layer
 from cimc.storage import measurements
 from cimc.storage.folders import replacing
-from cimc.storage.formats import read_record, reading, stored, write_record
+from cimc.storage.formats import read_record, reading, write_record
 from cimc.training import journal
 
 
@@ -41,16 +37,7 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
         _on_cpu(model),
     ):
         backend_of(model).emit(model, fresh)
-        record = {
-            "target": model.graph.target.model_dump(mode="json"),
-            "signature": model.signature.model_dump(),
-            "provenance": model.provenance.model_dump(mode="json"),
-        }
-        for name, graph in (("graph", model.graph), ("float", model.reference)):
-            record[name], tensors = dump_graph(graph)
-            (fresh / f"{name}.safetensors").write_bytes(content := save(tensors))
-            record[name]["crc32"] = zlib.crc32(content)
-        write_record(fresh / "graph.json", record | {"crc32": _checksum(record)})
+        write_model_files(model, fresh)
         files = [each.relative_to(fresh).as_posix() for each in fresh.rglob("*") if each.is_file()]
         written = summary(model) | {"files": sorted([*files, "summary.json"])}
         write_record(fresh / "summary.json", written)
@@ -60,29 +47,7 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
 @torch.inference_mode(False)  # so that it can be trained
 def load_build(folder: str | Path) -> CompiledModel:
     """The compiled model of a build, in eval mode. It needs neither the model's code nor its file."""
-    folder = Path(folder)
-    record = read_record(folder, "graph.json")
-    tensors, sums = {}, {}
-    for name in ("graph", "float"):
-        with reading(path := stored(folder, f"{name}.safetensors")):
-            content = path.read_bytes()
-            tensors[name] = {key: each.clone() for key, each in load(content).items()}
-            sums[name] = zlib.crc32(content)
-    with reading(folder / "graph.json"):
-        for name in (each for each in sums if sums[each] != record[each]["crc32"]):
-            raise CimcError(
-                f"{folder / name}.safetensors is damaged, or belongs to another build", "restore the folder from a copy"
-            )
-        target = target_from(record["target"], str(folder / "graph.json"))
-        graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
-        signature = Signature.model_validate(record["signature"])
-        provenance = Provenance.model_validate(record["provenance"])
-        ends = len(graph.fx.find_nodes(op="placeholder")), len(graph.fx.output_node().args[0])  # type: ignore[arg-type]
-        if ends != (len(signature.inputs), len(signature.output_names())):
-            raise ValueError("the graph does not have the inputs and outputs of its signature")
-        if record.get("crc32") not in (None, _checksum(record)):
-            raise ValueError("its checksum is wrong")
-    return CompiledModel(graph, reference, signature, provenance)
+    return read_model_files(Path(folder))
 
 
 def backend_of(model: CompiledModel) -> Backend:
@@ -111,12 +76,6 @@ def check_destination(folder: Path, force: bool) -> list[str]:
                 f"{folder} holds a trained model", "choose another folder with -o, or replace it with --force"
             )
         return [*old["files"], measurements.FILE]
-
-
-def _checksum(record: dict[str, Any]) -> int:
-    """Of the values, so that line ends and indentation may change."""
-    content = {key: value for key, value in record.items() if key not in ("format", "crc32")}
-    return zlib.crc32(json.dumps(content).encode())
 
 
 @contextmanager

@@ -28,7 +28,8 @@ from cimc.data.dataset import Dataset
 from cimc.errors import CimcError, suggest
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
-from cimc.ir.model import CompiledModel, Provenance
+from cimc.ir.model import CompiledModel
+from cimc.ir.provenance import Provenance
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.randomness import own_randomness
 from cimc.passes.standard import PassOptions, standard_passes

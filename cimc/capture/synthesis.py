@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from cimc.capture.modes import BATCH_NORM
 from cimc.ir.graph import Batch, Graph, first_input
-from cimc.ir.model import Calibration
+from cimc.ir.provenance import Calibration
 from cimc.progress import Track
 
 _STEPS = 60

@@ -3,17 +3,16 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from cimc.errors import CimcError
 from cimc.hardware.target import age_in_seconds
-from cimc.inputs.preprocessing import Preprocessing
 from cimc.ir.graph import Graph
+from cimc.ir.provenance import Provenance
 from cimc.ir.signature import Signature
 from cimc.ops import ranks
 from cimc.ops.array_layer import ArrayLayer, Chip
@@ -21,29 +20,11 @@ from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
 from cimc.settings import differences
 
-Calibration = Literal["data", "sample", "batchnorm", "normal"]
-
 # Settings that training changes and that are not tensors. They travel with the state dict.
 _LIVE_FIELDS = (
     *("bits", "signed", "smoothed", "noise", "input_bits", "weight_bits", "bit_aligned"),
     *("fraction_bits", "input_fraction_bits", "frozen", "sensitivity"),
 )
-
-
-class Provenance(BaseModel):
-    """Where a compiled model came from, and what it knows of its inputs."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    name: str = "model"
-    backend: str
-    calibration: Calibration = "data"
-    guessed_scales: dict[str, float] = {}  # the root mean square of each float input, while calibration is a guess
-    preprocessing: Preprocessing = Preprocessing()
-    passes: dict[str, str] = {}  # those that ran, each with the IR that it left
-    diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
-    trained: bool = False
-    notes: list[str] = []
 
 
 class CompiledModel(nn.Module):

@@ -1,7 +1,7 @@
 """The one form of every product with a fixed weight."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import torch
@@ -52,6 +52,7 @@ class Layer(Op):
     reason: str = ""  # why it stays off the arrays
     source: Quantizer | None = None  # of its input
     weight_quantizer: Quantizer | None = None
+    mask: Tensor | None = field(default_factory=lambda: None)  # shaped as `weight`; 0 where a weight is pruned
 
     @property
     def rank(self) -> int:
@@ -82,7 +83,7 @@ class Layer(Op):
         return self.as_filters(self.weight)
 
     def as_filters(self, weight: Tensor) -> Tensor:
-        filters = self._swapped(weight)
+        filters = self._swapped(weight if self.mask is None else weight * self.mask)
         return filters if (factors := self._smoothing()) is None else filters / factors
 
     @torch.no_grad()

@@ -1,0 +1,25 @@
+"""Where a compiled model came from."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from cimc.inputs.preprocessing import Preprocessing
+
+Calibration = Literal["data", "sample", "batchnorm", "normal"]
+
+
+class Provenance(BaseModel):
+    """Where a compiled model came from, and what it knows of its inputs."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = "model"
+    backend: str
+    calibration: Calibration = "data"
+    guessed_scales: dict[str, float] = {}  # the root mean square of each float input, while calibration is a guess
+    preprocessing: Preprocessing = Preprocessing()
+    passes: dict[str, str] = {}  # those that ran, each with the IR that it left
+    diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
+    trained: bool = False
+    notes: list[str] = []
