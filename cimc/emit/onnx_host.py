@@ -1,11 +1,13 @@
 """The host's operators through torch's ONNX exporter, with an opaque node for each of cimc's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, fx, nn
 
 from cimc.emit.builder import Builder
@@ -51,8 +53,15 @@ class _Host(nn.Module):
         if isinstance(op, Quantizer | Rescale):
             return [_opaque(key, args[0], args[0][0].shape)]
         if isinstance(op, Layer) and op.weight_quantizer:
-            return [op.product(args[0][0], _opaque(key, (), op.filters().shape), op.bias)]
+            return [_quantized_product(op, args[0][0], _opaque(key, (), op.filters().shape))]
         return [op(*args[0])]
+
+
+def _quantized_product(layer: Layer, x: Tensor, filters: Tensor) -> Tensor:
+    """A linear layer is always a Gemm: ONNX Runtime rounds the input of a MatMul with packed weights to 8 bits."""
+    if layer.rank or x.ndim == 2:
+        return layer.product(x, filters, layer.bias)
+    return layer.product(x.reshape(-1, layer.rows), filters, layer.bias).reshape(layer.output_shape(x.shape))
 
 
 def _opaque(key: str, inputs: tuple[Tensor, ...], shape: Any) -> Tensor:
@@ -61,45 +70,39 @@ def _opaque(key: str, inputs: tuple[Tensor, ...], shape: Any) -> Tensor:
 
 def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
     """An eval-mode model as ONNX, where `expand` writes each array layer, quantizer, rescale and quantized weight."""
-    if (size := _stored_bytes(model.graph)) > _MOST_BYTES:
-        raise CimcError(f"model.onnx would take {size / 1e9:.1f} GB, and ONNX ends at 2", "compile the model in parts")
-    proto = _converted(model)
-    nodes = []
-    for index, node in enumerate(proto.graph.node):
-        if node.domain != _OPAQUE:
-            nodes.append(node)
-            continue
-        key = node.attribute[0].s.decode()
-        op = Builder(f"{key}/{index}/")
-        if isinstance(module := model.graph.ops[key], Recurrence):
-            scan(op, module.cell, node.input[0], node.input[1], partial(_loop_body, model.graph, key, expand))
-        else:
-            expand(op, key, node.input[0] if node.input else "")
-        op.nodes[-1].output[0] = node.output[0]
-        nodes += op.nodes
-        proto.graph.initializer.extend(op.constants)
-    proto.graph.ClearField("node")
+    host = _converted(model)
+    opaque = [node for node in host.graph if node.domain == _OPAQUE]
+    parts = {node.outputs[0].name: _expanded(model.graph, node, expand) for node in opaque}
+    _check_size(host, parts.values())
+    host.opset_imports.pop(_OPAQUE, None)
+    proto = ir.to_proto(host)
+    nodes = [
+        new for old in proto.graph.node for new in (parts[old.output[0]].nodes if old.domain == _OPAQUE else [old])
+    ]
+    del proto.graph.node[:], proto.graph.value_info[:]
     proto.graph.node.extend(nodes)
-    # The exporter's notes hold stack traces, with the paths of the machine that compiled.
-    graph = proto.graph
-    parts: list[Any] = [proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
-    for part in parts:
-        part.ClearField("metadata_props")
-    proto.graph.ClearField("value_info")
-    imports = [each for each in proto.opset_import if each.domain != _OPAQUE]
-    proto.ClearField("opset_import")
-    proto.opset_import.extend(imports)
-    proto.producer_name, proto.producer_version = "cimc", ""
+    proto.graph.initializer.extend(constant for part in parts.values() for constant in part.constants)
     return proto
 
 
-def _stored_bytes(graph: Graph) -> float:
-    sizes: dict[Tensor, float] = dict.fromkeys(graph.parameters(), 4)
-    for layer in graph.every(Layer):
-        if layer.weight_quantizer:
-            bits = layer.weight_quantizer.bits
-            sizes[layer.weight] = layer.target.cells(bits) if isinstance(layer, ArrayLayer) else bits / 8
-    return sum(each.numel() * size for each, size in sizes.items())
+def _expanded(graph: Graph, node: ir.Node, expand: Expansion) -> Builder:
+    """The nodes and constants that take the place of an opaque node."""
+    key, inputs = node.attributes["key"].as_string(), [str(value.name) for value in node.inputs if value]
+    op = Builder(f"{key}/{node.outputs[0].name}/")
+    if isinstance(module := graph.ops[key], Recurrence):
+        scan(op, module.cell, inputs[0], inputs[1], partial(_loop_body, graph, key, expand))
+    else:
+        expand(op, key, inputs[0] if inputs else "")
+    op.nodes[-1].output[0] = str(node.outputs[0].name)
+    return op
+
+
+def _check_size(host: ir.Model, parts: Iterable[Builder]) -> None:
+    """Counts the tensors that will be written, so a shared weight counts as often as the file holds it."""
+    size = sum(value.const_value.nbytes for value in host.graph.initializers.values() if value.const_value is not None)
+    size += sum(len(constant.raw_data) for part in parts for constant in part.constants)
+    if size > _MOST_BYTES:
+        raise CimcError(f"model.onnx would take {size / 1e9:.1f} GB, and ONNX ends at 2", "compile the model in parts")
 
 
 def smoothed(op: Builder, quantizer: Quantizer, x: str) -> str:
@@ -116,12 +119,12 @@ def _loop_body(graph: Graph, key: str, expand: Expansion, op: Builder, x: str) -
             weights = (
                 expand(op, str(node.target), "") if layer.weight_quantizer else layer.filters().detach().cpu().numpy()
             )
-            x = op.MatMul(x, op.Transpose(weights))
-            x = x if layer.bias is None else op.Add(x, layer.bias.detach().cpu().numpy())
+            bias = [] if layer.bias is None else [layer.bias.detach().cpu().numpy()]
+            x = op.Unsqueeze(op.Gemm(op.Squeeze(x, [0]), weights, *bias, transB=1), [0])
     return x
 
 
-def _converted(model: CompiledModel) -> onnx.ModelProto:
+def _converted(model: CompiledModel) -> ir.Model:
     specs = model.signature.inputs
     example = tuple(torch.ones(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs)
     try:
@@ -136,11 +139,21 @@ def _converted(model: CompiledModel) -> onnx.ModelProto:
             f"ONNX cannot express the model: {first_line(cause)}",
             "compute that part with other operators, or outside the compiled model",
         ) from error
-    _name_ends(converted.model.graph, [*(spec.name for spec in specs), *model.signature.output_names()])
-    return converted.model_proto
+    host: ir.Model = converted.model
+    host.producer_name, host.producer_version = "cimc", None
+    _name_ends(host.graph, [*(spec.name for spec in specs), *model.signature.output_names()])
+    _drop_notes(host)
+    return host
 
 
-def _name_ends(graph: Any, names: list[str]) -> None:
+def _drop_notes(host: ir.Model) -> None:
+    """The exporter's notes hold stack traces, with the paths of the machine that compiled."""
+    ClearMetadataAndDocStringPass()(host)
+    for value in (*host.graph.inputs, *host.graph.outputs, *host.graph.initializers.values()):
+        value.metadata_props.clear()
+
+
+def _name_ends(graph: ir.Graph, names: list[str]) -> None:
     """Give the inputs and outputs the user's names. The exporter calls values after operators, such as `cat`."""
     inner = [value for node in graph.all_nodes() for value in node.outputs]
     for value in (*graph.inputs, *graph.initializers.values(), *inner):

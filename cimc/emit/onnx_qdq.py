@@ -1,4 +1,8 @@
-"""model.onnx for an integer processor: standard QuantizeLinear and DequantizeLinear, with packed weights."""
+"""model.onnx for an integer processor: standard QuantizeLinear and DequantizeLinear, with packed weights.
+
+ONNX Runtime rewrites such a file as it loads it, and several of its rewrites change the result. The forms here leave
+it only those that do not.
+"""
 
 import numpy as np
 import onnx
@@ -10,8 +14,14 @@ from cimc.ir.model import CompiledModel
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 
-# The narrowest ONNX type for a width.
-_WEIGHT_TYPES = {2: TensorProto.INT2, 4: TensorProto.INT4, 8: TensorProto.INT8, 16: TensorProto.INT16}
+# The narrowest ONNX type for a width, and its zero point. Bytes are unsigned, because the product of an unsigned and
+# a signed byte saturates on x86 without VNNI.
+_WEIGHT_TYPES = {
+    2: (TensorProto.INT2, 0),
+    4: (TensorProto.INT4, 0),
+    8: (TensorProto.UINT8, 128),
+    16: (TensorProto.INT16, 0),
+}
 _INT2_OPSET, _INT2_IR_VERSION = 25, 13
 
 
@@ -29,17 +39,23 @@ def qdq_model(model: CompiledModel) -> onnx.ModelProto:
 
 
 def _activation(op: Builder, quantizer: Quantizer, x: str) -> str:
-    """Narrow activations ride in bytes, and the Clip holds them to their width."""
+    """Narrow activations ride in unsigned bytes, and Max and Min hold them to their width.
+
+    ONNX Runtime would look through a Clip, and fuse the operator before it into an integer one, which rounds the
+    bias, rounds float weights, and cannot take narrow ones.
+    """
     step, (low, high) = np.float32(quantizer.step().item()), quantizer.codes
-    zero = np.zeros((), f"{'int' if quantizer.signed else 'uint'}{8 if quantizer.bits <= 8 else 16}")
-    clipped = op.Clip(smoothed(op, quantizer, x), low * step, high * step)
-    return op.DequantizeLinear(op.QuantizeLinear(clipped, step, zero), step, zero)
+    container_bits = 8 if quantizer.bits <= 8 else 16
+    zero = np.array(2 ** (container_bits - 1) if quantizer.signed else 0, f"uint{container_bits}")
+    clamped = op.Min(op.Max(smoothed(op, quantizer, x), low * step), high * step)
+    return op.DequantizeLinear(op.QuantizeLinear(clamped, step, zero), step, zero)
 
 
 def _weights(op: Builder, layer: Layer) -> str:
     quantizer: Quantizer = layer.weight_quantizer  # type: ignore[assignment]
     filters = layer.filters().detach()
-    codes = (filters / quantizer.step_for(filters)).round().clamp(*quantizer.codes).cpu().numpy()
-    kind = next(kind for bits, kind in _WEIGHT_TYPES.items() if bits >= quantizer.bits)
-    packed = codes.astype(np.int16).astype(helper.tensor_dtype_to_np_dtype(kind))
-    return op.DequantizeLinear(packed, quantizer.step().detach().cpu().numpy(), axis=0)
+    codes = (filters / quantizer.step_for(filters)).round().clamp(*quantizer.codes).cpu().numpy().astype(np.int16)
+    kind, zero = next(form for bits, form in _WEIGHT_TYPES.items() if bits >= quantizer.bits)
+    dtype, steps = helper.tensor_dtype_to_np_dtype(kind), quantizer.step().detach().cpu().numpy()
+    zeros = [np.full(steps.shape, zero, dtype)] if zero else []
+    return op.DequantizeLinear((codes + zero).astype(dtype), steps, *zeros, axis=0)
