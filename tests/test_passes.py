@@ -89,7 +89,7 @@ def deep():
 
 
 def test_lgvr_equals_autograd_and_chooses_the_widths():
-    module, data = deep(), [(torch.randn(16, 8), torch.randint(8, (16,))) for _ in range(3)]
+    module, data = deep(), [(torch.randn(48, 8), torch.randint(8, (48,)))]
     weights = [each.weight for each in module[::2]]
     variances = sum(
         torch.stack([each.var(correction=0) for each in torch.autograd.grad(F.cross_entropy(module(x), y), weights)])

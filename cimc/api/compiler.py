@@ -1,6 +1,7 @@
 """From a module to a compiled model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from cimc.data.batches import (
     split_call,
 )
 from cimc.data.dataset import Dataset
+from cimc.data.samples import has_independent_rows
 from cimc.errors import CimcError, suggest
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
@@ -85,6 +87,9 @@ def compile(
     with own_randomness(seed), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         args, kwargs, data = _example(module, example_inputs, data, input_shape)
         captured = capture(module, args, kwargs, backend.target)
+        independent = has_independent_rows(captured.graph, captured.signature.inputs, captured.example)
+        captured = replace(captured, signature=captured.signature.model_copy(update={"independent_rows": independent}))
+        torch.default_generator.manual_seed(seed)  # whatever the data's loader has drawn
         sample = _guess(captured, provenance, track) if data is None else calibration_batches(data, captured.signature)
         batches = [tuple(each.cpu().clone() for each in batch) for batch, _ in sample]
         context = Context(
@@ -126,7 +131,7 @@ def _example(
     remaining = iter(items_of(data))
     first = first_of(remaining)
     args, kwargs, _ = split_call(first)
-    return args, kwargs, chain([first], remaining)
+    return args, kwargs, chain([first], remaining) if isinstance(data, Iterator) else data
 
 
 def _guess(captured: Capture, provenance: Provenance, track: Track) -> list[Labelled]:

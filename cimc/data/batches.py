@@ -1,16 +1,20 @@
 """Batches, from a data set or from whatever iterable a user has."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from cimc.data.dataset import Dataset
+from cimc.data.padding import Padding
+from cimc.data.samples import Part, affordable, drawn, is_divisible, rebatched, single_samples
 from cimc.errors import CimcError
 from cimc.inputs.specs import InputSpec
 from cimc.ir.graph import Batch
@@ -23,6 +27,9 @@ _Item = TypeVar("_Item")
 _CALIBRATION_SAMPLES = 512
 _CALIBRATION_ELEMENTS = 6 * 2**20  # all of these are in memory at each layer
 _CALIBRATION_MACS = 2.5e11  # each pass that calibrates spends this
+_CALIBRATION_BATCH = 64  # samples
+_READ_WHOLE = 2**14, 2**26  # samples and values; a longer DataLoader is asked for random samples instead
+_ENDLESS = 2**14, 2**17, 2**28  # batches, samples and values, after which an iterable without a length is left
 _BATCH_ELEMENTS = 2**20
 _TOKEN_ELEMENTS = 256  # an integer input becomes a vector
 
@@ -72,6 +79,9 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
         yield from (data.batch(order[first:end]) for first, end in pairwise([*starts, len(order)]))
         return
     for item in items_of(data):
+        if isinstance(item, Part):
+            yield item.inputs, item.labels
+            continue
         args, kwargs, labels = split_call(item, len(signature.inputs))
         batch = signature.flatten(args, kwargs)
         for spec, tensor in zip(signature.inputs, batch, strict=True):
@@ -80,26 +90,110 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
         yield tuple(each.detach() for each in batch), labels
 
 
-def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
-    """A bounded sample: drawn at random from a data set, and from the start of an iterable."""
+def parts_of(data: Data, signature: Signature, order: np.ndarray | None = None) -> Iterator[Part]:
+    """Single samples without their padding or, where a model's batches cannot be taken apart, small batches."""
     specs = signature.inputs
-    affordable = _CALIBRATION_MACS / max(signature.macs, 1)
-    size = batch_size(specs, min(64, math.ceil(affordable / 4)))
-    wanted = max(size, min(_CALIBRATION_SAMPLES, _CALIBRATION_ELEMENTS // _elements(specs)))
-    order = None
+    size, padding = batch_size(specs, _CALIBRATION_BATCH), Padding(specs)
+    for labelled in batches_of(data, signature, size, order):
+        if is_divisible(signature):
+            yield from single_samples(*labelled, padding)
+        else:
+            yield from (Part(*piece) for piece in pieces(labelled, specs, size))
+
+
+def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
+    """A bounded random sample of all the data, seeded by torch's seed. Any first few batches are a random sample too.
+
+    It is the same however an iterable orders, batches and pads its samples: sequences lose their padding, and those
+    of one length share batches.
+    """
+    specs, cost = signature.inputs, calibration_cost(signature)
     if isinstance(data, Dataset):
-        order = torch.randperm(len(data)).numpy()[:wanted]
-        order = order if 0 in specs[0].free else np.resize(order, -(-len(order) // size) * size)
-    found: list[Labelled] = []
-    for batch in islice(batches_of(data, signature, size, order), wanted):
-        for piece in pieces(batch, specs, size):
-            found.append(piece)
-            wanted -= len(piece[0][0]) if piece[0][0].ndim else 1
-            affordable -= piece[0][0].numel() / math.prod(specs[0].shape[1:])  # short sentences cost less
-            if wanted <= 0 or affordable <= 0:
-                return found
-    first_of(found)  # refuses empty data
-    return found
+        order = torch.randperm(len(data)).numpy()[:_CALIBRATION_SAMPLES]
+        if 0 not in specs[0].free:
+            order = np.resize(order, -(-len(order) // specs[0].shape[0]) * specs[0].shape[0])
+        chosen = affordable(parts_of(data, signature, order), cost)
+    else:
+        with torch.random.fork_rng([]):  # a DataLoader draws random numbers, and a list does not
+            chosen = drawn(parts_of(_bounded(data, signature), signature), cost, torch.initial_seed())
+    first_of(chosen)  # refuses empty data
+    if is_divisible(signature):
+        least = max(spec.free[0][0] for spec in specs)
+        chosen = rebatched(chosen, lambda sample: calibration_size(sample, signature), least)
+    return [(part.inputs, part.labels) for part in chosen]
+
+
+def calibration_cost(signature: Signature) -> Callable[[Part], float]:
+    """The share of calibration's samples, memory or time that a part takes, whichever is greatest."""
+
+    def cost(part: Part) -> float:
+        samples = len(part.inputs[0]) if part.inputs[0].ndim else 1
+        memory = _part_elements(part) / _CALIBRATION_ELEMENTS
+        return max(samples / _CALIBRATION_SAMPLES, memory, _part_macs(part, signature) / _CALIBRATION_MACS)
+
+    return cost
+
+
+def calibration_size(sample: Part, signature: Signature) -> int:
+    """How many samples like this one go into one batch."""
+    by_time = math.ceil(_CALIBRATION_MACS / 4 / max(_part_macs(sample, signature), 1))
+    by_model = min(spec.free[0][1] or _CALIBRATION_BATCH for spec in signature.inputs)
+    return max(1, min(_CALIBRATION_BATCH, _BATCH_ELEMENTS // max(_part_elements(sample), 1), by_time, by_model))
+
+
+def _part_elements(part: Part) -> int:
+    return sum(tensor.numel() * (1 if tensor.is_floating_point() else _TOKEN_ELEMENTS) for tensor in part.inputs)
+
+
+def _part_macs(part: Part, signature: Signature) -> float:
+    """Short sentences cost less than those of the captured length."""
+    first = signature.inputs[0]
+    per_element = max(signature.macs, 1) / max(math.prod(first.shape[1:]), 1)
+    if len(signature.inputs) > 1 and 1 in first.free:  # rounded, since it grows a little with the example's padding
+        per_element = 2.0 ** round(math.log2(per_element))
+    return per_element * part.inputs[0].numel()
+
+
+def _bounded(data: Iterable[Any], signature: Signature) -> Iterable[Any]:
+    """As much of an iterable as can be read in reasonable time."""
+    data = items_of(data)
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        return _shortened(data, _elements(signature.inputs))
+    has_length = isinstance(data.dataset if isinstance(data, DataLoader) else data, Sized)
+    return data if has_length else _until_endless(data, signature)
+
+
+def _shortened(loader: DataLoader[Any], elements: int) -> DataLoader[Any]:
+    """A long loader's like, which reads only some samples from all over what that one would read."""
+    most = max(_CALIBRATION_SAMPLES, min(_READ_WHOLE[0], _READ_WHOLE[1] // max(elements, 1)))
+    if loader.batch_sampler is None or not isinstance(loader.batch_sampler, Sized):
+        return loader
+    indices = sorted(chain.from_iterable(loader.batch_sampler))
+    if len(indices) <= most:
+        return loader
+    chosen = np.random.default_rng(torch.initial_seed()).choice(len(indices), _CALIBRATION_SAMPLES, replace=False)
+    return DataLoader(
+        loader.dataset,
+        batch_size=loader.batch_size or 1,
+        sampler=[indices[place] for place in chosen],
+        drop_last=loader.drop_last and (loader.batch_size or 1) <= len(chosen),
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+    )
+
+
+def _until_endless(data: Iterable[Any], signature: Signature) -> Iterator[Part]:
+    read = np.zeros(3, np.int64)
+    for batch, labels in batches_of(data, signature, 1):
+        if (read >= _ENDLESS).any():
+            warnings.warn(
+                f"the data has no length and may have no end, so calibration drew from its first {read[1]:,} samples",
+                stacklevel=2,
+            )
+            return
+        read += 1, len(batch[0]) if batch[0].ndim else 1, sum(tensor.numel() for tensor in batch)
+        yield Part(batch, labels)
 
 
 def some_of(data: Dataset, signature: Signature) -> Dataset:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from cimc.data.array_files import read_arrays
 from cimc.data.image_folders import is_picture, read_pictures
-from cimc.data.large_files import joined
+from cimc.data.large_files import joined, rows_of
 from cimc.data.text_files import TEXT_SUFFIXES, read_texts
 from cimc.errors import CimcError
 from cimc.inputs.preprocessing import Preprocessing, arrange
@@ -42,6 +42,11 @@ class Dataset:
             for array, spec in zip(arrays, self.specs, strict=True)
         )
         return inputs, None if self.labels is None else torch.from_numpy(self.labels[indices])
+
+    def subset(self, indices: np.ndarray) -> "Dataset":
+        """These samples, as a data set of their own."""
+        inputs = {name: rows_of(array, indices) for name, array in self.inputs.items()}
+        return replace(self, inputs=inputs, labels=None if self.labels is None else self.labels[indices])
 
     def _unpadded_length(self, indices: np.ndarray) -> int | None:
         """Where a batch of labelled sentences can be cut, since the rest is padding."""

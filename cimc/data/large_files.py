@@ -51,6 +51,15 @@ def joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(arrays, out=room_for((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype))
 
 
+def rows_of(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """A copy of some rows, made without holding them all in memory."""
+    rows = room_for((len(indices), *array.shape[1:]), array.dtype)
+    step = max(1, LARGE // 16 // max(1, array[:1].nbytes))
+    for start in range(0, len(indices), step):
+        rows[start : start + step] = array[indices[start : start + step]]
+    return rows
+
+
 def _start(path: Path, member: zipfile.ZipInfo) -> int | None:
     """Where a member's bytes lie in the archive, unless they are compressed."""
     if member.compress_type != zipfile.ZIP_STORED:
