@@ -41,3 +41,9 @@ def cli(capsys, tmp_path, monkeypatch):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def any_weights_gain(monkeypatch):
+    """For runs that are too short to gain, and whose weights are to be looked at."""
+    monkeypatch.setattr("cimc.training.validation.Score.gains_on", lambda self, start: True)

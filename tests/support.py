@@ -150,3 +150,17 @@ def mlp():
 def assert_refused(message, call, *arguments, **options):
     with pytest.raises(cimc.CimcError, match=message):
         call(*arguments, **options)
+
+
+def four_classes():
+    """A float model that has learnt four classes, the batches that it learnt from, and batches that it has not seen."""
+    torch.manual_seed(0)
+    x = torch.cat([torch.randn(1024, 12), torch.randn(2048, 12, generator=torch.Generator().manual_seed(1))])
+    y = (x[:, 0] * x[:, 1] > 0).long() + 2 * (x[:, 2:].sum(1) > 0)
+    module = mlp()
+    optimizer = torch.optim.Adam(module.parameters(), 0.02)
+    for _ in range(200):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(module(x[:1024]), y[:1024], label_smoothing=0.1).backward()
+        optimizer.step()
+    return module.eval(), list(zip(x[:1024].split(64), y[:1024].split(64), strict=True)), [(x[1024:], y[1024:])]

@@ -162,11 +162,11 @@ def test_a_killed_run_resumes_to_the_same_result_and_compile_spares_it(cli, here
     process.kill()
     assert process.wait() == -signal.SIGKILL and not cimc.summary(cimc.load("b"))["trained"]
     assert "--resume" in cli(*line.format("b").split())[2]
+    assert "--force" in cli("compile", "model.pt", "--target", "chipA", "-o", "b")[2]
+    assert "holds an unfinished run" in cli("eval", shutil.copytree("b", "c"), "--data", "test.npz", "--trials", 0)[2]
     answer(cli, line.format("b") + " --resume")
     assert contents("b") == contents("unbroken")
-    assert "--force" in cli("compile", "model.pt", "--target", "chipA", "-o", "b")[2] and contents("b") == contents(
-        "unbroken"
-    )
+    assert not list(Path().glob(".*.lock"))
 
 
 def test_verify_names_the_array_with_a_planted_gain(cli, here):

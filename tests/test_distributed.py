@@ -33,9 +33,10 @@ for stage in (lambda: None, lambda: cimc.start_qat(model), lambda: cimc.map_to_c
         functional.cross_entropy(wrapped(x), y).backward()
         optimizer.step()
 own = [each.detach().clone() for each in (*model.parameters(), model.get_extra_state())]
-cimc.train(model, data, {"epochs": 3, "stages": {"qat": 0.5, "bat": 0.5}, "kl": {"threshold": 1e-9, "patience": 1}},
+recipe = {"epochs": 3, "stages": {"qat": 0.5, "bat": 0.5}, "kl": {"threshold": 1e-9, "patience": 1}}
+log = cimc.train(model, data, recipe,
            track=lambda items, *_: (own.extend(each.detach().clone() for each in model.parameters()), items)[1])
-torch.save((own, model.state_dict(), cimc.summary(model)), f"rank{rank}.pt")
+torch.save((own, model.state_dict(), cimc.summary(model), vars(log.outcome), log[-1]["layers"]), f"rank{rank}.pt")
 distributed.destroy_process_group()
 """
 
@@ -61,15 +62,16 @@ def test_ranks_that_calibrate_on_different_batches_end_the_same(cli, tmp_path):
     torchrun("script.py", ROOT / "tests")
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
-    assert first[2] == second[2] and first[2]["layers"][1]["input_bits"] > 6
+    assert first[2:4] == second[2:4] and first[4][1]["input_bits"] == second[4][1]["input_bits"] > 6
 
 
 def test_commands_share_batches_and_trials(cli):
-    x = torch.randn(256, 12)
+    x = torch.randn(290, 12)  # two batches, once a tenth is held out
     np.savez("data.npz", x=x.numpy(), y=x[:, :4].argmax(1).numpy())
     cimc.export(cimc.compile(mlp(), "chipA", data=[x]), "b")
     trained = json.loads(torchrun("-m", "cimc", "train", "b", "--data", "data.npz", "--epochs", 3, "--json"))
-    assert [each["step"] for each in trained["log"]] == [2, 4, 6] and cimc.summary(cimc.load("b"))["trained"]
+    assert [each["step"] for each in trained["log"]] == [2, 4, 6]
+    assert cimc.summary(cimc.load("b"))["trained"] == trained["outcome"]["gained"]
     line = ["eval", "b", "--data", "data.npz", "--trials", 3, "--json"]
     assert json.loads(torchrun("-m", "cimc", *line)) == json.loads(cli(*line)[1])
 

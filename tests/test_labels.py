@@ -1,6 +1,5 @@
 """Labels as users have them, for models as users end them. Each score is also worked out by hand."""
 
-import numpy as np
 import pytest
 import torch
 from support import lossless
@@ -80,7 +79,8 @@ def test_classes_are_scored_and_trained_on_as_classes(case):
     assert (result["metric"], result["float"]) == ("accuracy", pytest.approx(accuracy))
     found = Objective(model, data, find_recipe("default"))(model.reference(X), labels, None)
     assert found.item() == pytest.approx(loss.item(), rel=1e-3)
-    assert cimc.train(model, data, epochs=1, stages=["bat"])[0]["train"] == pytest.approx(accuracy, abs=0.05)
+    (entry,) = cimc.train(model, data, epochs=1, stages=["bat"], val=data)
+    assert entry["train"] == pytest.approx(accuracy, abs=0.05) and entry["val"] == pytest.approx(accuracy, abs=0.05)
 
 
 def test_values_stay_values_and_the_metric_can_be_chosen():
@@ -122,11 +122,3 @@ def test_labels_that_do_not_suit_are_refused(end, labels, message):
 def test_a_loss_that_cannot_train_is_refused(loss):
     with pytest.raises(CimcError, match="the loss function returned"):
         cimc.train(compiled(scores), [(X, CLASSES)], loss=loss)
-
-
-def test_train_says_what_it_did_to_the_score(cli, tmp_path):
-    cimc.export(compiled(scores), "build")
-    np.savez("data.npz", x=X.numpy(), y=SCORES.argmax(1).numpy())
-    (tmp_path / "wild.toml").write_text("batch_size = 6\n[optimizer]\nrate = 1000.0\nstep_rate = 3.0\n")
-    calm, wild = (cli("train", "build", "--data", "data.npz", "--recipe", each)[2] for each in ("default", "wild.toml"))
-    assert "before training" in calm and "warning" not in calm and "training made the model worse" in wild

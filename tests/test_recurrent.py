@@ -74,7 +74,7 @@ def test_gradients_through_time_follow_the_float_models_and_noise_is_fresh():
 
 
 @pytest.mark.parametrize(("target", "options"), [("digital", {}), ("chipB", {"digital": "*hh*"})])
-def test_a_loop_on_the_host_trains_and_exports(tmp_path, target, options):
+def test_a_loop_on_the_host_trains_and_exports(tmp_path, target, options, any_weights_gain):
     x = torch.randn(16, 5, 6)
     model = cimc.compile(Tagger(nn.LSTM), target, data=[x], **options)
     cimc.train(model, [x, x], epochs=2, build=tmp_path)

@@ -120,7 +120,7 @@ def test_an_image_folder_starts_no_program_and_a_loop_of_links_adds_nothing(tmp_
 def test_users_files_outlast_a_new_build_wherever_they_lie(build):
     (build / "training" / "notes.txt").write_text("mine")
     with (build / "open.log").open("w") as log:
-        cimc.export(cimc.compile(mlp(), "chipA", data=[X]), build, force=True)
+        cimc.export(cimc.compile(mlp(), "chipB", data=[X]), build, force=True)
         log.write("after")
     assert contents(build / "training") == {"notes.txt": b"mine"} and (build / "open.log").read_text() == "after"
     cimc.export(cimc.load(build), build)

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import Residual, assert_engines_equal, chip, layers_of, mlp, relative_error, settled
+from support import Residual, assert_engines_equal, chip, four_classes, layers_of, mlp, relative_error, settled
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -23,17 +23,7 @@ HARSH = chip(adc={"bits": 3}, array={"max_copies": 1})
 
 @pytest.fixture(scope="module")
 def task():
-    """A float model that has learnt four classes, and its data."""
-    torch.manual_seed(0)
-    x = torch.randn(1024, 12)
-    y = (x[:, 0] * x[:, 1] > 0).long() + 2 * (x[:, 2:].sum(1) > 0)
-    module = mlp()
-    optimizer = torch.optim.Adam(module.parameters(), 0.02)
-    for _ in range(200):
-        optimizer.zero_grad()
-        F.cross_entropy(module(x), y, label_smoothing=0.1).backward()
-        optimizer.step()
-    return module.eval(), list(zip(x.split(64), y.split(64), strict=True))
+    return four_classes()
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +42,10 @@ def widths(model):
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_training_wins_accuracy_back_and_stays_exact(task, model, tmp_path, labelled):
-    data = task[1]
-    before = cimc.evaluate(model, data)
-    log = cimc.train(model, data if labelled else [x for x, _ in data], epochs=12, val=data, build=tmp_path)
-    assert cimc.evaluate(model, data)["mean"] > before["mean"] + 0.02 and not model.training
+    _, data, unseen = task
+    before = cimc.evaluate(model, unseen)
+    log = cimc.train(model, data if labelled else [x for x, _ in data], epochs=12, build=tmp_path)
+    assert cimc.evaluate(model, unseen)["mean"] > before["mean"] + 0.02 and not model.training
     assert [json.loads(line) for line in (tmp_path / "training" / "log.jsonl").read_text().splitlines()] == log
     assert [each["stage"] for each in (log[0], log[-1])] == ["qat", "bat"] and log[-1]["val"] > 0.5
     assert {"kl", "lambda", "adc_levels", "input_bits", "adc_clamp_rate", "input_clamp_rate"} <= log[-1]["layers"][
@@ -65,7 +55,7 @@ def test_training_wins_accuracy_back_and_stays_exact(task, model, tmp_path, labe
 
 
 @pytest.mark.parametrize("stages", [["qat"], ["map"], ["bat"], ["qat", "map"]])
-def test_each_stage_runs_alone(task, model, compiled, stages):
+def test_each_stage_runs_alone(task, model, compiled, stages, any_weights_gain):
     log = cimc.train(model, task[1], epochs=1, stages=stages)
     assert [each["stage"] for each in log] == [each for each in stages if each != "map"]
     assert torch.equal(layers_of(model)[0].weight, layers_of(compiled)[0].weight) == (stages == ["map"])
@@ -78,18 +68,18 @@ def test_an_untrained_model_learns_in_the_float_stage_and_a_guess_is_replaced(ta
     with pytest.raises(CimcError, match=r"calibration without data guessed .*\nhint: compile again with --data"):
         cimc.evaluate(model, data)
     cimc.train(model, data, "scratch", epochs=20)
-    result = cimc.evaluate(model, data, trials=1)
+    result = cimc.evaluate(model, [(50 * x, y) for x, y in task[2]], trials=1)
     assert result["float"] > 0.8 and result["mean"] > 0.8 and cimc.summary(model)["calibration"] == "data"
 
 
 def test_regression_and_a_loss_of_ones_own():
-    x = torch.randn(256, 6)
+    x, unseen = torch.randn(2, 256, 6)
     data, module = list(zip(x.split(32), x.sum(1).split(32), strict=True)), nn.Linear(6, 1)
     recipe = {"epochs": 15, "distillation": {"weight": 0.0}, "optimizer": {"rate": 0.3, "step_rate": 0.05}}
     for loss, sign in ((None, 1), (lambda output, y: (output[:, 0] + y).abs().mean(), -1)):
         model = cimc.compile(module, "chipB", data=data)
         cimc.train(model, data, recipe, loss=loss)
-        assert relative_error(model(x)[:, 0], sign * x.sum(1)) < 0.2
+        assert relative_error(model(unseen)[:, 0], sign * unseen.sum(1)) < 0.2
 
 
 def test_the_schedule_lowers_widths_and_raises_noise(model):
@@ -209,7 +199,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize("after", [3, 5, 10, 15, 19])
 def test_a_resumed_run_equals_an_unbroken_one(unbroken, tmp_path, monkeypatch, after):
     start, loader, recipe, log, weights = unbroken
-    monkeypatch.setattr("cimc.api.trainer._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cimc.training.checkpointer._CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         cimc.train(copy.deepcopy(start), loader, recipe, build=tmp_path, track=Interrupt(after))
     with pytest.raises(CimcError, match="unfinished run"):
@@ -239,7 +229,7 @@ def test_a_nan_gradient_stops_the_run_before_it_is_applied(task, model):
     assert all(each.isfinite().all() for each in model.parameters())
 
 
-def test_pinned_gains_do_not_train(task):
+def test_pinned_gains_do_not_train(task, any_weights_gain):
     model = cimc.compile(task[0], "chipA", data=task[1], layers={"3": {"adc_level": 5, "dac_level": 2}})
     cimc.train(model, task[1], {"epochs": 2, "optimizer": {"gain_rate": 0.5}})
     assert [(tile.dac_level, tile.adc_level) for tile in layers_of(model)[1].tiles()] == [(2, 5)]
@@ -297,13 +287,13 @@ def test_digital_exports_standard_qdq_with_packed_weights(tmp_path, bits, stored
     assert np.isclose(found, cimc.load(tmp_path)(x).detach().numpy(), atol=1e-4).all(1).mean() > 0.8
 
 
-def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, monkeypatch):
+def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, monkeypatch, any_weights_gain):
     start = cimc.compile(task[0], chip(array={"rows": 24, "per_chip": 6}), data=task[1])
     recipe, model = {"epochs": 1, "bat": {"copies": 4}}, copy.deepcopy(start)
     cimc.train(model, task[1], recipe)
     before, after = cimc.summary(start), cimc.summary(model)
     assert (before["arrays"], after["arrays"], after["chips"]) == (3, 6, 1)
-    monkeypatch.setattr("cimc.api.trainer._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("cimc.training.checkpointer._CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         cimc.train(copy.deepcopy(start), task[1], recipe, build=tmp_path, track=Interrupt(5))
     cimc.train(start, task[1], recipe, build=tmp_path, resume=True)
@@ -311,7 +301,7 @@ def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, mon
     assert_engines_equal(start, tmp_path, task[1][0][0])
 
 
-def test_widths_from_options_outlast_the_closed_loop(task):
+def test_widths_from_options_outlast_the_closed_loop(task, any_weights_gain):
     model = cimc.compile(task[0], "digital", data=task[1], weight_bits=2, input_bits=3)
     cimc.train(model, task[1], {"epochs": 3, "kl": {"threshold": 1e-9, "patience": 1}})
     assert widths(model)[1] == (3, 2)

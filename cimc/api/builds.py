@@ -1,7 +1,7 @@
 """Build folders: writing a compiled model with its deployment files, and loading it again."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +13,87 @@ from cimc.backends.registry import backend_for
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Stage
+from cimc.ir.lineage import extend_lineage, weights_name
 from cimc.ir.model import CompiledModel, check_compiled, evaluating
 from cimc.ir.model_files import read_model_files, write_model_files
 from cimc.ops.layer import Layer
 from cimc.storage import measurements
 from cimc.storage.folders import replacing
 from cimc.storage.formats import read_record, reading, write_record
+from cimc.storage.locks import sole_writer
 from cimc.training import journal
 
 
 def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dict[str, Any]:
-    """Write a build, or replace one as a whole, and return its summary.
+    """Write a build, or replace one as a whole. Files that cimc did not write stay in it.
 
-    Without `force`, a model that was never trained does not replace a trained build.
+    Args:
+        model: What `cimc.compile` or `cimc.load` returned.
+        folder: A new or empty folder, or a build. While another run writes it, the call is refused.
+        force: Also replace a trained build that the model does not descend from, or one with an unfinished run. A
+            model descends from a build that it was loaded from or exported to, and so do its copies.
+
+    Returns:
+        The model's summary, with the `files` that were written and the name of its `weights`.
     """
     check_compiled(model, "cimc.export")
-    folder = Path(folder)
-    owned = check_destination(folder, force or model.provenance.trained)
+    with claimed(Path(folder), force, model):
+        return write_build(model, Path(folder))
+
+
+def write_build(
+    model: CompiledModel, folder: Path, add_journal: Callable[[Path], None] | None = None
+) -> dict[str, Any]:
+    """Export into a folder that has been claimed. `add_journal` writes a run's own files, for the same swap."""
+    owned = _files_of_cimc(folder)
     _check_exportable(model)
-    with (
-        replacing(folder, owned if model.provenance.trained else [*owned, *journal.FILES]) as fresh,
-        evaluating(model),
-        _on_cpu(model),
-    ):
+    stored, weights = _weights_or_none(folder), extend_lineage(model)
+    if weights != stored:
+        owned += [measurements.FILE, journal.CHECKPOINT]
+    if add_journal:
+        owned += [journal.CHECKPOINT, journal.LOG]
+    elif stored not in model.provenance.lineage:
+        owned += journal.FILES
+    with replacing(folder, owned) as fresh, evaluating(model), _on_cpu(model):
         backend_of(model).emit(model, fresh)
         write_model_files(model, fresh)
-        files = [each.relative_to(fresh).as_posix() for each in fresh.rglob("*") if each.is_file()]
-        written = summary(model) | {"files": sorted([*files, "summary.json"])}
+        files = [path.relative_to(fresh).as_posix() for path in fresh.rglob("*") if path.is_file()]
+        written = summary(model) | {"weights": weights, "files": sorted([*files, "summary.json"])}
         write_record(fresh / "summary.json", written)
+        if add_journal:
+            add_journal(fresh)
     return written
 
 
 @torch.inference_mode(False)  # so that it can be trained
 def load_build(folder: str | Path) -> CompiledModel:
-    """The compiled model of a build, in eval mode. It needs neither the model's code nor its file."""
-    return read_model_files(Path(folder))
+    """Load a build. That needs neither the model's code nor its file, and runs no code from the folder.
+
+    Args:
+        folder: What `cimc compile`, `cimc train` or `cimc.export` wrote.
+
+    Returns:
+        The compiled model, on the CPU and in eval mode. It descends from the build, so it may be exported over it.
+    """
+    model = read_model_files(Path(folder))
+    if not model.provenance.lineage:
+        model.provenance.lineage = [measurements.weights_in(Path(folder))]
+    return model
+
+
+def store_score(folder: Path, model: CompiledModel, result: dict[str, Any]) -> list[str]:
+    """Keep a loaded model's score for the build's report, and return notes on which weights were scored."""
+    weights = model.provenance.lineage[-1]
+    if weights != _weights_or_none(folder):
+        return [f"{folder} was replaced while it was scored, so this score is out of date and was not stored"]
+    measurements.remember(folder, result, weights)
+    with suppress(CimcError):  # a damaged checkpoint does not spoil a score
+        if journal.Journal(folder).unfinished_run():
+            return [
+                f"{folder} holds an unfinished run, and these are the weights from before it; "
+                "if it was stopped, train --resume finishes it"
+            ]
+    return []
 
 
 def backend_of(model: CompiledModel) -> Backend:
@@ -56,8 +102,49 @@ def backend_of(model: CompiledModel) -> Backend:
     return backend_for(model.provenance.backend, model.graph.target)
 
 
-def check_destination(folder: Path, force: bool) -> list[str]:
-    """Refuse a folder that a build may not replace, and return the files in it that cimc wrote."""
+@contextmanager
+def claimed(folder: Path, force: bool, model: CompiledModel | None = None) -> Iterator[None]:
+    """Be a folder's one writer, or refuse at once. Without `model`, it is for one that is yet to be compiled."""
+    with sole_writer(folder):
+        check_replaceable(folder, force, model)
+        if not force and not (model and _weights_or_none(folder) == weights_name(model)):
+            refuse_unfinished_run(folder, "finish it with train --resume, or give it up with --force")
+        yield
+
+
+def check_replaceable(folder: Path, force: bool, model: CompiledModel | None) -> None:
+    """Refuse a folder that is no build and, without `force`, a trained build that `model` does not descend from."""
+    if not _files_of_cimc(folder) or force:
+        return
+    with reading(folder / "summary.json"):
+        trained = read_record(folder, "summary.json")["trained"]
+    if trained and not (model and descends_from(model, folder)):
+        raise CimcError(
+            f"{folder} holds a trained model, and this one does not descend from it",
+            "choose another folder with -o, or replace it with --force",
+        )
+
+
+def refuse_unfinished_run(folder: Path, hint: str) -> None:
+    run = journal.Journal(folder).unfinished_run()
+    if run and run.get("step"):  # without a step, there is nothing to lose
+        raise CimcError(f"{folder} holds an unfinished run", hint)
+
+
+def descends_from(model: CompiledModel, folder: Path) -> bool:
+    stored = _weights_or_none(folder)
+    return stored is not None and (stored in model.provenance.lineage or stored == weights_name(model))
+
+
+def _weights_or_none(folder: Path) -> str | None:
+    """No model descends from a folder that holds no build, or a damaged one."""
+    with suppress(CimcError):
+        return measurements.weights_in(folder)
+    return None
+
+
+def _files_of_cimc(folder: Path) -> list[str]:
+    """The files of the build in a folder. A folder that a build may not take the place of is refused."""
     if Path.cwd().is_relative_to(folder.resolve()):
         raise CimcError(
             f"{folder} holds the working directory, so it cannot be replaced",
@@ -65,17 +152,13 @@ def check_destination(folder: Path, force: bool) -> list[str]:
         )
     if folder.is_file():
         raise CimcError(f"{folder} is a file", "give -o the name of a folder")
-    if not folder.exists() or not {each.name for each in folder.iterdir()} - ({journal.FOLDER} if force else set()):
+    if not folder.exists() or not {path.name for path in folder.iterdir()} - {journal.FOLDER}:
         return []
     if not ((folder / "summary.json").exists() and (folder / "graph.json").exists()):
         raise CimcError(f"{folder} is neither empty nor a build", "choose another folder with -o")
-    old = read_record(folder, "summary.json")
+    record = read_record(folder, "summary.json")
     with reading(folder / "summary.json"):
-        if not force and (old["trained"] or (folder / journal.CHECKPOINT).exists()):
-            raise CimcError(
-                f"{folder} holds a trained model", "choose another folder with -o, or replace it with --force"
-            )
-        return [*old["files"], measurements.FILE]
+        return list(record["files"])
 
 
 @contextmanager

@@ -17,13 +17,10 @@ from cimc.ops.randomness import own_randomness
 from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
 from cimc.training.labels import Wanted
-from cimc.training.losses import WANTED
 from cimc.training.metrics import choose_metric
-from cimc.training.recipe import Recipe
 from cimc.training.stages import sample_of
 
 _BATCH = 100
-_CLEAR_FALL, _CLEAR_RISE = 0.05, 1.25  # of an accuracy, and of an error as a factor
 _METRICS: dict[str, Wanted] = {"auto": "auto", "accuracy": "classes", "mse": "values"}
 
 
@@ -126,16 +123,3 @@ class Scorer:
             terms, counted = self.metric.summed(run(batch), labels, teacher)
             total, count = total + terms.item(), count + counted
         return self.metric.score(total, count)
-
-
-class Change:
-    """What training does to the score of one noisy chip. Make it before training, and call `after` at the end."""
-
-    def __init__(self, model: CompiledModel, data: Data, recipe: Recipe, track: Track = silently) -> None:
-        self._scorer = Scorer(model, data, track=track, wanted=WANTED[recipe.loss])
-        self.metric, self.before = self._scorer.metric, self._scorer.on_chip(0, "before training")
-
-    def after(self) -> tuple[float, bool]:
-        """The score, and whether it is worse by more than chance would explain."""
-        score = self._scorer.on_chip(0, "after training")
-        return score, score < self.before - _CLEAR_FALL if self.metric.rises else score > _CLEAR_RISE * self.before

@@ -1,30 +1,61 @@
-"""`cimc.train`: a run, with its checkpoints, its log and its export."""
+"""`cimc.train`: a run, with its held-out scores, its checkpoints, its log and its export."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from cimc.api.builds import check_destination, export
-from cimc.api.evaluation import Scorer
+from cimc.api.builds import check_replaceable, descends_from, load_build, refuse_unfinished_run, write_build
 from cimc.data.batches import Data
 from cimc.errors import CimcError, suggest
+from cimc.ir.lineage import extend_lineage, weights_name
 from cimc.ir.model import CompiledModel, check_compiled
 from cimc.ops import ranks
 from cimc.ops.devices import available_device
-from cimc.ops.randomness import forked_randomness
+from cimc.ops.randomness import forked_randomness, reseed
 from cimc.progress import Track, silently
-from cimc.settings import differences
 from cimc.storage.formats import reading
+from cimc.storage.locks import sole_writer
+from cimc.training.checkpointer import Checkpointer
 from cimc.training.feed import Feed
-from cimc.training.journal import Journal
-from cimc.training.losses import WANTED, Objective, UserLoss
+from cimc.training.held_out import Split, as_item, split
+from cimc.training.ledger import DivergenceError
+from cimc.training.losses import Objective, UserLoss
 from cimc.training.recipe import Recipe, RecipeLike, Stages, find_recipe
 from cimc.training.run import Run
+from cimc.training.schedule import ProgressiveSchedule
+from cimc.training.selection import Selection, is_exportable
+from cimc.training.stages import map_to_chip
+from cimc.training.validation import Validation
 
-_CHECKPOINT_SECONDS = 30
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a run did to the score, on the same samples and the same noisy chips."""
+
+    metric: str  # of `before` and `after`; "loss" for a loss of the user's own
+    before: float
+    after: float  # of the weights that the run ended with
+    loss_before: float  # the training objective, by which the weights were chosen
+    loss_after: float
+    gained: bool  # if not, the model is as it was
+    kept_step: int | None  # the step that the weights are from; None for the starting ones
+    steps: int
+    samples: int
+    scored_on: str  # "held-out", "val", or "training" where nothing was held out
+
+
+class TrainingLog(list[Entry]):
+    """A run's entries, one an epoch, and its `outcome`. That is None only for a finished run of format 1."""
+
+    def __init__(self, entries: Iterable[Entry], outcome: Outcome | None) -> None:
+        super().__init__(entries)
+        self.outcome = outcome
 
 
 def train(
@@ -41,13 +72,33 @@ def train(
     build: str | Path | None = None,
     resume: bool = False,
     force: bool = False,
-    on_epoch: Callable[[dict[str, Any]], object] | None = None,
+    on_epoch: Callable[[Entry], object] | None = None,
     track: Track = silently,
-) -> list[dict[str, Any]]:
-    """Train a compiled model in place, leave it in eval mode, and return the log's entries, one an epoch.
+) -> TrainingLog:
+    """Train a compiled model in place. It ends in eval mode, with the best weights, which may be the starting ones.
 
-    With `build`, the checkpoint and the log go into that folder as the run goes, and the model is exported to it at
-    the end. `resume` goes on from that checkpoint, and `force` starts again in spite of it.
+    Weights are judged on held-out samples, on the same noisy chips each time. They replace the starting ones only if
+    their loss is clearly lower and their metric is no worse. A run that fails, as on a NaN, keeps its best weights too.
+
+    Args:
+        model: What `cimc.compile` or `cimc.load` returned.
+        data: What `cimc.read_data` returned, or an iterable of inputs or of (inputs, labels).
+        recipe: The name of a built-in recipe, a TOML file, or a dict of the same keys.
+        val: Data to judge the run on. Without it, the recipe's `held_out` share of `data` is set aside.
+        epochs: The total, shared among the stages, in place of the recipe's.
+        stages: Run only these of "float", "qat", "map" and "bat".
+        seed: In place of the recipe's.
+        loss: Your own `loss(output, labels)`. It is mixed with distillation, as the recipe says.
+        device: Where to train; by default, where the model is.
+        build: A folder that gets the checkpoint and the log as the run goes, and the export at its end.
+        resume: Go on from the checkpoint in `build`.
+        force: Start in spite of an unfinished run in `build`, or of a trained model there that `model` does not
+            descend from.
+        on_epoch: Called with each entry of the log.
+        track: Wraps each loop over batches, to show progress.
+
+    Returns:
+        A list of the log's entries, one an epoch. Its `outcome` has the scores `before` and `after`, and `gained`.
     """
     check_compiled(model, "cimc.train")
     if resume and build is None:
@@ -55,84 +106,172 @@ def train(
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)
     place = available_device(device or model.graph.device)
     model.to(place).agree_across_ranks()
-    with forked_randomness(place), torch.enable_grad():
-        feed = Feed(data, model.signature, settings, place)
-        objective = Objective(model, feed.data, settings, loss)
-        # Scored as the training data is, so that the two figures of a log's entry can be compared.
-        scorer = None if val is None else Scorer(model, val, wanted=WANTED[settings.loss])
-        validate = (
-            (lambda in_float: scorer.in_float() if in_float else scorer.on_chip(settings.seed)) if scorer else None
-        )
-        run = Run(model, feed, objective, validate)
-        keeper = _Keeper(run, Path(build), resume, force) if build else None
-        ranks.gathered(None)  # every rank has read the checkpoint before rank 0 writes one
-        keeper, on_epoch = (keeper, on_epoch) if ranks.leads() else (None, None)
+    with _opened(build, model, resume, force) as checkpointer, forked_randomness(place), torch.enable_grad():
+        if checkpointer:
+            settings = checkpointer.recipe_to_follow(settings)
+        reseed(0)  # a loader may draw its samples at random
+        parts = split(data, val, model.signature, settings.held_out)
+        feed = Feed(parts.training, model.signature, settings, place)
+        if checkpointer:
+            checkpointer.check_data(feed)
+            if checkpointer.record.get("exported"):
+                return _finished_run(model, checkpointer)
+        return _Trainer(model, feed, parts, loss, checkpointer).train(on_epoch, track)
+
+
+@contextmanager
+def _opened(build: str | Path | None, model: CompiledModel, resume: bool, force: bool) -> Iterator[Checkpointer | None]:
+    """Lock the build and read its checkpoint. A refusal reaches every rank."""
+    if build is None:
+        yield None
+        return
+    folder, checkpointer, refusal = Path(build), None, None
+    with ExitStack() as lock:
         try:
-            _loop(run, keeper, on_epoch, track)
+            if ranks.leads():
+                lock.enter_context(sole_writer(folder))
+            checkpointer = Checkpointer(folder, weights_name(model), resume, descends_from(model, folder))
+            check_replaceable(folder, force or checkpointer.resumes_own_run, model)
+            if not (resume or force):
+                refuse_unfinished_run(folder, "go on with --resume, or start again with --force")
+        except CimcError as error:
+            refusal = error
+        # This also waits until every rank has read the checkpoint, before rank 0 writes one.
+        if refusal := next(filter(None, [refusal, *ranks.gathered(refusal)]), None):
+            raise refusal
+        yield checkpointer
+
+
+def _finished_run(model: CompiledModel, checkpointer: Checkpointer) -> TrainingLog:
+    """There is nothing left to resume: the build has the run's weights, and the model takes them."""
+    journal, record = checkpointer.journal, checkpointer.record
+    built = load_build(journal.build).to(model.graph.device)
+    if weights_name(built) != weights_name(model):
+        model.graph = built.graph
+        vars(model)["reference"] = built.reference
+    model.provenance = built.provenance
+    model.eval()
+    with reading(journal.checkpoint):
+        return TrainingLog(record["log"], Outcome(**record["outcome"]) if "outcome" in record else None)
+
+
+class _Trainer:
+    """Takes a run from its first score to its export."""
+
+    def __init__(
+        self, model: CompiledModel, feed: Feed, parts: Split, loss: UserLoss | None, checkpointer: Checkpointer | None
+    ) -> None:
+        self.model, self.scored_on = model, parts.source
+        objective = Objective(model, feed.data, feed.recipe, loss)
+        scoring = objective
+        if parts.source == "val":  # it may have labels where the training data has none
+            scoring = Objective(model, [as_item(batch, model.signature) for batch in parts.scored], feed.recipe, loss)
+        if not is_exportable(model):  # a loop of the user's own has left it in QAT
+            ProgressiveSchedule(model, 0)
+            map_to_chip(model, feed.data, feed.recipe.bat.gains)
+        extend_lineage(model)
+        self.lineage = model.provenance.lineage
+        self.selection = Selection(Validation(scoring, parts.scored))
+        self.number = checkpointer.run_number if checkpointer else 1
+        self.has_build = checkpointer is not None
+        self.checkpointer = checkpointer if ranks.leads() else None
+        try:
+            self.run = Run(model, feed, objective, self.selection)
+            if checkpointer:
+                checkpointer.restore(self.run, self.selection)
+        except BaseException:
+            self.selection.back_to_start()
+            raise
+
+    def train(self, on_epoch: Callable[[Entry], object] | None, track: Track) -> TrainingLog:
+        run, checkpointer = self.run, self.checkpointer
+        try:
+            self._take_steps(on_epoch if ranks.leads() else None, track)
+        except BaseException as error:
+            # The ranks can choose together only after an error that all of them have had.
+            if isinstance(error, DivergenceError) or (isinstance(error, CimcError) and ranks.count() == 1):
+                self._keep_best_after(error)
+            else:
+                self._leave_after_interruption()
+            raise
+        outcome = self._conclude(run.total)
+        if run.progress.log:
+            run.progress.log[-1]["kept_step"] = outcome.kept_step
+        if checkpointer:
+            write_build(
+                self.model,
+                checkpointer.journal.build,
+                lambda folder: checkpointer.write_finished(folder, run, asdict(outcome)),
+            )
+        return TrainingLog(run.progress.log, outcome)
+
+    def _take_steps(self, on_epoch: Callable[[Entry], object] | None, track: Track) -> None:
+        run, checkpointer = self.run, self.checkpointer
+        progress, steps, steps_to_score = run.progress, run.feed.steps, run.steps_to_score()
+        try:
+            while progress.step < run.total:
+                run.enter()
+                epoch = progress.step // steps + 1
+                last = min(end for end in (epoch * steps, run.float_end, run.qat_end, run.total) if end > progress.step)
+                batches = run.feed.batches(progress.step, last)
+                for labelled in track(batches, f"epoch {epoch}, {run.stage}", last - progress.step):
+                    if checkpointer and checkpointer.due:
+                        checkpointer.save(run, self.selection)
+                    run.step(labelled)
+                    if progress.step in steps_to_score:
+                        run.catch_up()
+                        self.selection.consider(progress.step)
+                if last in (epoch * steps, run.total):
+                    entry = run.end_epoch()
+                    entry["run"] = self.number
+                    if checkpointer:
+                        checkpointer.save(run, self.selection)
+                        checkpointer.journal.plot(entry)
+                    if on_epoch:
+                        on_epoch(entry)
+            run.enter()  # a run that ends in QAT has yet to be mapped to the chip
         finally:
             run.rgr.engage(False)
-            model.zero_grad()
-            model.reference.eval().requires_grad_(False)
-    model.eval()
-    if build and keeper:
-        export(model, build, force=True)
-        keeper.save(exported=True)
-    return run.progress.log
+            self.model.zero_grad()
+            self.model.reference.eval().requires_grad_(False).zero_grad()
 
+    def _conclude(self, last_step: int | None) -> Outcome:
+        validation, before = self.selection.validation, self.selection.before
+        kept_step, after = self.selection.conclude(self.run.refit, last_step)
+        self.model.eval().provenance.lineage = self.lineage
+        extend_lineage(self.model)
+        return Outcome(
+            metric=validation.metric.name if validation.metric else "loss",
+            before=before.value,
+            after=after.value,
+            loss_before=before.loss,
+            loss_after=after.loss,
+            gained=kept_step is not None,
+            kept_step=kept_step,
+            steps=self.run.total,
+            samples=validation.samples,
+            scored_on=self.scored_on,
+        )
 
-def _loop(
-    run: Run, keeper: "_Keeper | None", on_epoch: Callable[[dict[str, Any]], object] | None, track: Track
-) -> None:
-    progress, steps = run.progress, run.feed.steps
-    while progress.step < run.total:
-        run.enter()
-        epoch = progress.step // steps + 1
-        last = min(end for end in (epoch * steps, run.float_end, run.qat_end, run.total) if end > progress.step)
-        for labelled in track(
-            run.feed.batches(progress.step, last), f"epoch {epoch}, {run.stage}", last - progress.step
-        ):
-            if keeper and time.monotonic() >= keeper.due:
-                keeper.save()
-            run.step(labelled)
-        if last in (epoch * steps, run.total):
-            entry = run.end_epoch()
-            if keeper:
-                keeper.save()
-                keeper.journal.plot(entry, last)
-            if on_epoch:
-                on_epoch(entry)
-    run.finish()
+    def _keep_best_after(self, error: CimcError) -> None:
+        outcome, checkpointer = self._conclude(None), self.checkpointer
+        if outcome.gained:
+            error.add_note(f"the weights of step {outcome.kept_step} were the best, and were kept")
+        else:
+            error.add_note("nothing had been gained, so the weights are as they were")
+        if checkpointer:
+            if outcome.gained:
+                write_build(self.model, checkpointer.journal.build, checkpointer.write_failed)
+            else:
+                checkpointer.write_failed(checkpointer.journal.build)
 
-
-class _Keeper:
-    """Decides between a checkpoint and a fresh start, and writes checkpoints."""
-
-    def __init__(self, run: Run, build: Path, resume: bool, force: bool) -> None:
-        check_destination(build, force=True)
-        self.run, self.journal, self.due = run, Journal(build), 0.0
-        self.identity = {"recipe": run.recipe.model_dump(mode="json"), "data": run.feed.fingerprint()}
-        found = None if force and not resume else self.journal.load()
-        if found is None:
-            return
-        record, tensors = found
-        with reading(self.journal.checkpoint):
-            if not resume and not record["exported"] and record["step"]:
-                raise CimcError(f"{build} holds an unfinished run", "go on with --resume, or start again with --force")
-            if resume:
-                self._check_same(record)
-                run.restore(record, tensors)
-
-    def _check_same(self, record: dict[str, Any]) -> None:
-        hint = "resume with the command that started the run, or start again with --force"
-        for key, theirs, ours in differences(record["recipe"], self.identity["recipe"]):
-            raise CimcError(f"the run was started with {key} = {theirs}, and now it is {ours}", hint)
-        if record["data"] != self.identity["data"]:
-            raise CimcError("the run was started on other data", hint)
-
-    def save(self, exported: bool = False) -> None:
-        record, tensors = self.run.state()
-        self.journal.save(record | self.identity | {"exported": exported}, tensors)
-        self.due = time.monotonic() + _CHECKPOINT_SECONDS
+    def _leave_after_interruption(self) -> None:
+        """With a checkpoint, the model goes back to the start, so that it can be passed again to resume."""
+        if not self.has_build and self.selection.back_to_best():
+            self.run.leave_qat_settings()
+        else:
+            self.selection.back_to_start()
+        self.model.eval()
 
 
 def _with_options(recipe: Recipe, epochs: float | None, stages: Sequence[str] | None, seed: int | None) -> Recipe:
@@ -144,7 +283,6 @@ def _with_options(recipe: Recipe, epochs: float | None, stages: Sequence[str] | 
             if name not in shares:
                 raise CimcError(f"there is no stage {name}", suggest(name, Stages.model_fields))
         # A stage that is asked for, and that the recipe leaves out, gets half as many steps as the others together.
-        changes["stages"] = {name: (share or 0.5) * (name in stages) for name, share in shares.items()} | {
-            "map": "map" in stages
-        }
+        changes["stages"] = {name: (share or 0.5) if name in stages else 0.0 for name, share in shares.items()}
+        changes["stages"]["map"] = "map" in stages
     return recipe.changed(changes)

@@ -4,6 +4,7 @@ import shlex
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,7 +53,7 @@ def compile_command(
     print_after: Annotated[list[str] | None, Option(help="Print the IR after this pass.")] = None,
     stop_after: Annotated[str | None, Option(help="Stop after this pass, and write no build.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
-    force: Annotated[bool, Option("--force", help="Replace a trained build.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace a trained build, or one with an unfinished run.")] = False,
     as_json: Json = False,
 ) -> None:
     """Compile a model for a chip, and write its build folder."""
@@ -61,7 +62,7 @@ def compile_command(
     backend = find_backend(target)
 
     import cimc
-    from cimc.api.builds import check_destination
+    from cimc.api.builds import claimed
     from cimc.api.sources import compile_source, open_source
     from cimc.pipeline.observers import Printer, Reproducer, Timer
 
@@ -73,13 +74,13 @@ def compile_command(
     reproducer = Reproducer(lambda: dump_dir or Path(tempfile.mkdtemp(prefix="cimc-failure-")), command)
     texts: list[str] = []
     try:
-        with working() as track:
+        with working() as track, ExitStack() as lock:
             source = open_source(
                 model, code=code, arch=arch, data=data or (), input_shape=input_shape or (), normalize=normalize
             )
             folder = output or Path("build") / f"{source.name}-{backend.target.name}"
             if not stop_after:
-                check_destination(folder, force)
+                lock.enter_context(claimed(folder, force))
             compiled = compile_source(
                 source,
                 backend,

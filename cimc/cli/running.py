@@ -1,5 +1,6 @@
 """`cimc eval` and `cimc run`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,6 @@ from typer import Argument, Option
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.errors import CimcError
 from cimc.storage.files import replacing_file
-from cimc.storage.measurements import remember
 
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
@@ -38,6 +38,7 @@ def eval_command(
 ) -> None:
     """Score a build: in float, without noise, and over noisy chips."""
     import cimc
+    from cimc.api.builds import store_score
     from cimc.ops import ranks
 
     with working() as track, ranks.joined(device) as place:
@@ -50,7 +51,9 @@ def eval_command(
         )
     if not ranks.leads():
         return
-    remember(build, result | {"data": ", ".join(each.name for each in data)})
+    for note in store_score(build, model, result | {"data": ", ".join(path.name for path in data)}):
+        result.setdefault("notes", []).append(note)
+        print(f"note: {note}", file=sys.stderr)
     if as_json:
         show_json(result)
         return

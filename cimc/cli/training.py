@@ -1,6 +1,8 @@
 """`cimc train`."""
 
 import sys
+from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,13 +13,15 @@ from cimc.cli.running import Build, Device
 from cimc.training.memory import keep_freed_memory
 
 if TYPE_CHECKING:
-    from cimc.api.evaluation import Change
+    from cimc.api.trainer import Outcome
 
 
 def train_command(
     build: Build,
     data: Annotated[list[Path], Option(help="One or more files or folders; labels are optional.")],
-    val: Annotated[list[Path] | None, Option(help="Data to score on one noisy chip after each epoch.")] = None,
+    val: Annotated[
+        list[Path] | None, Option(help="Data to judge the run on.", show_default="a tenth of --data, held out")
+    ] = None,
     recipe: Annotated[str, Option(help="A built-in recipe (default, full, scratch), or a TOML file.")] = "default",
     epochs: Annotated[
         float | None, Option(help="The total, shared among the stages.", show_default="the recipe's")
@@ -30,28 +34,24 @@ def train_command(
     force: Annotated[bool, Option("--force", help="Start again in spite of an unfinished run.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train a build's accuracy back, and export it again."""
+    """Train a build's accuracy back, and export the best weights, which may be the ones that it has."""
     import cimc
-    from cimc.api.evaluation import Change
-    from cimc.data.batches import some_of
     from cimc.ops import ranks
+    from cimc.storage.locks import sole_writer
     from cimc.torch_files.user_code import load_function
-    from cimc.training.recipe import find_recipe
 
     keep_freed_memory()
+    # Locked before it is loaded, so that what is trained is what will be replaced.
+    lock = sole_writer(build) if ranks.leads() else nullcontext()
     try:
-        with working() as track, ranks.joined(device) as place:
-            model, settings = cimc.load(build).to(place), find_recipe(recipe)
+        with lock, working() as track, ranks.joined(device) as place:
+            model = cimc.load(build).to(place)
             samples = cimc.read_data(model, *data)
-            held_out = cimc.read_data(model, *val) if val else None
-            change = None
-            if ranks.leads() and (val or not loss):  # the labels of a user's own loss may mean anything
-                change = Change(model, held_out or some_of(samples, model.signature), settings, track)
             log = cimc.train(
                 model,
                 samples,
-                settings,
-                val=held_out,
+                recipe,
+                val=cimc.read_data(model, *val) if val else None,
                 epochs=epochs,
                 stages=[name for word in stages for name in word.split(",")] if stages else None,
                 seed=seed,
@@ -59,30 +59,38 @@ def train_command(
                 build=build,
                 resume=resume,
                 force=force,
-                on_epoch=lambda entry: print(_line(entry), file=sys.stderr),
+                on_epoch=lambda entry: print(_epoch_line(entry), file=sys.stderr),
                 track=track,
             )
-            if change:
-                _show_change(change, "--val" if val else "some of --data")
     except KeyboardInterrupt:
         print("stopped; the same command with --resume goes on from the last checkpoint", file=sys.stderr)
         raise Exit(130) from None
     if not ranks.leads():
         return
     if as_json:
-        show_json(cimc.summary(model) | {"build": str(build), "log": log})
+        outcome = asdict(log.outcome) if log.outcome else None
+        show_json(cimc.summary(model) | {"build": str(build), "log": log, "outcome": outcome})
+        return
+    print(f"exported {build}; the log is {build / 'training' / 'log.jsonl'}")
+    if log.outcome:
+        _show_outcome(log.outcome)
+
+
+def _show_outcome(outcome: "Outcome") -> None:
+    before, after = (score_text(outcome.metric, score) for score in (outcome.before, outcome.after))
+    print(f"{outcome.metric} on {outcome.samples} {outcome.scored_on} samples: {before} before training, {after} after")
+    if outcome.gained:
+        losses = f"{outcome.loss_before:.4g} to {outcome.loss_after:.4g}"
+        print(f"kept the weights of step {outcome.kept_step} of {outcome.steps}, which took the loss from {losses}")
     else:
-        print(f"trained and exported {build}; the log is {build / 'training' / 'log.jsonl'}")
+        print(
+            "nothing was gained, so the build keeps its weights; try more data, more epochs or a lower optimizer.rate"
+        )
 
 
-def _show_change(change: "Change", where: str) -> None:
-    metric, (after, worse) = change.metric.name, change.after()
-    scores = f"{score_text(metric, change.before)} before training, {score_text(metric, after)} after"
-    print(f"{metric} of one noisy chip on {where}: {scores}", file=sys.stderr)
-    if worse:
-        print("warning: training made the model worse; compile it again, and lower optimizer.rate", file=sys.stderr)
-
-
-def _line(entry: dict[str, Any]) -> str:
-    scores = [f"{key} {score_text(entry['metric'], entry[key])}" for key in ("train", "val") if entry[key] is not None]
-    return f"epoch {entry['epoch']:g} ({entry['stage']}): " + ", ".join([f"loss {entry['loss']:.4g}", *scores])
+def _epoch_line(entry: dict[str, Any]) -> str:
+    figures = [f"loss {entry['loss']:.4g}", f"val loss {entry['val_loss']:.4g}"]
+    figures += [
+        f"{key} {score_text(entry['metric'], entry[key])}" for key in ("train", "val") if entry[key] is not None
+    ]
+    return f"epoch {entry['epoch']:g} ({entry['stage']}): " + ", ".join(figures)

@@ -88,13 +88,14 @@ class CompiledModel(nn.Module):
             key: {name: getattr(op, name) for name in _LIVE_FIELDS if hasattr(op, name)}
             for key, op in self.graph.ops.items()
         }
-        known = self.provenance.model_dump(include={"calibration", "guessed_scales", "trained"})
+        known = self.provenance.model_dump(include={"calibration", "guessed_scales", "trained", "lineage"})
         state = {"target": self.graph.target.model_dump(mode="json"), "ops": live, "provenance": known}
         return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         decoded = _decoded(state)
-        self.provenance = Provenance.model_validate(self.provenance.model_dump() | decoded["provenance"])
+        known = {"lineage": []} | decoded["provenance"]  # a state without a lineage descends from no build
+        self.provenance = Provenance.model_validate(self.provenance.model_dump() | known)
         for key, fields in decoded["ops"].items():
             for name in fields.keys() & set(_LIVE_FIELDS):
                 setattr(self.graph.ops[key], name, fields[name])

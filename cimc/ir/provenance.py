@@ -22,4 +22,6 @@ class Provenance(BaseModel):
     passes: dict[str, str] = {}  # those that ran, each with the IR that it left
     diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
     trained: bool = False
+    # The names of the weights that it descends from, oldest first. A build's own weights are the last.
+    lineage: list[str] = []
     notes: list[str] = []

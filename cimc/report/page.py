@@ -40,6 +40,7 @@ def report(build: str | Path) -> str:
     )
     return templates.get_template("page.html.j2").render(
         summary=facts,
+        weights=model.provenance.lineage[-1],
         target=model.graph.target,
         costs=cost_lines(facts["cost"]),
         diagnosis=diagnosis,

@@ -92,7 +92,13 @@ def partial_sums(diagnosis: Sequence[Mapping[str, Any]]) -> Figure:
 
 def training(log: Sequence[Mapping[str, Any]]) -> Figure:
     figure, (loss, score) = _figure(10, 2.8, 2)
-    epochs = [each["epoch"] for each in log]
+    epochs, earlier = list[float](), 0.0
+    for previous, entry in zip([None, *log], log, strict=False):
+        if previous and previous.get("run", 1) != entry.get("run", 1):  # each run counts its epochs from 0
+            earlier = epochs[-1]
+            for panel in (loss, score):
+                panel.axvline(earlier, color="grey", linewidth=0.5)
+        epochs.append(earlier + entry["epoch"])
     loss.plot(epochs, [each["loss"] for each in log], ".-", color=_INK)
     loss.set(xlabel="epoch", ylabel="loss")
     for key, colour in (("train", _INK), ("val", _ACCENT)):

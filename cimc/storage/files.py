@@ -1,9 +1,10 @@
 """Writes single files so that neither a failure nor a slip of the user's loses one."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,7 @@ def replacing_file(path: Path, hint: str = "free some space, or choose another p
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
+                copy_access(path, partial)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -28,6 +30,15 @@ def replacing_file(path: Path, hint: str = "free some space, or choose another p
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise CimcError(f"cannot write {path}: {error.strerror or error}", hint) from error
+
+
+def copy_access(old: Path, new: Path) -> None:
+    """Give `new` the group and the permissions of `old`, if there is one: what was private stays private."""
+    if old.exists() and not old.is_symlink() and old.is_dir() == new.is_dir():
+        if old.stat().st_gid != new.stat().st_gid:
+            with suppress(PermissionError):  # only a member may hand a file to a group
+                os.chown(new, -1, old.stat().st_gid)
+        shutil.copymode(old, new)
 
 
 def write_file(path: Path, content: bytes | str) -> None:

@@ -10,20 +10,26 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cimc.errors import CimcError
+from cimc.storage.files import copy_access
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
 def replacing(folder: Path, owned: Collection[str]) -> Iterator[Path]:
-    """Yield an empty folder that then takes the place of `folder`. All but the paths in `owned` carries over."""
+    """Yield an empty folder that then takes the place of `folder`. All but the paths in `owned` carries over.
+
+    So do the permissions, of the folder and of each file that is replaced.
+    """
     folder = folder.resolve()
     fresh = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         fresh.mkdir(parents=True)
+        copy_access(folder, fresh)  # before anything is in it
         yield fresh
         for path in fresh.rglob("*"):
             _flush(path)
+            copy_access(folder / path.relative_to(fresh), path)
         if not folder.exists():
             fresh.rename(folder)
         else:
@@ -57,7 +63,7 @@ def _carry_over(old: Path, fresh: Path, owned: Collection[str]) -> None:
             twin.symlink_to(entry.readlink())
         elif is_folder:
             twin.mkdir(exist_ok=True)
-            inside = [each.partition("/")[2] for each in owned if each.startswith(entry.name + "/")]
+            inside = [path.partition("/")[2] for path in owned if path.startswith(entry.name + "/")]
             _carry_over(entry, twin, inside)
             shutil.copystat(entry, twin)
             if inside and not any(twin.iterdir()):
@@ -65,6 +71,8 @@ def _carry_over(old: Path, fresh: Path, owned: Collection[str]) -> None:
         else:
             try:
                 twin.hardlink_to(entry)  # it takes no space, and a log that is open goes on growing
+            except FileNotFoundError:
+                continue  # a reader's temporary file, such as that of `cimc eval`
             except OSError:
                 shutil.copy2(entry, twin)
 

@@ -1,26 +1,39 @@
-"""What `cimc eval` has measured on a build, kept for its report. A new export drops it."""
+"""What `cimc eval` has measured on a build, kept for its report. Each score names the weights that it came from."""
 
 import contextlib
+import hashlib
 from pathlib import Path
 from typing import Any
 
 from cimc.errors import CimcError
-from cimc.storage.formats import read_record, reading, write_record
+from cimc.storage.formats import read_record, reading, stored, write_record
 
 FILE = "evaluations.json"
 
 
+def weights_in(build: Path) -> str:
+    """The name of the weights that a build holds now: the last of its lineage."""
+    record = read_record(build, "graph.json")
+    with reading(build / "graph.json"):
+        if lineage := record["provenance"].get("lineage"):
+            return str(lineage[-1])
+    # A build of format 1 has no lineage, and goes by its file.
+    with reading(path := stored(build, "graph.safetensors")), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
 def evaluations(build: Path) -> list[dict[str, Any]]:
+    """The scores of the weights that the build holds now."""
     if not (build / FILE).exists():
         return []
-    record = read_record(build, FILE)
+    record, weights = read_record(build, FILE), weights_in(build)
     with reading(build / FILE):
-        return list(record["evaluations"])
+        return [score for score in record["evaluations"] if score.get("weights", weights) == weights]
 
 
-def remember(build: Path, result: dict[str, Any]) -> None:
-    """Add a result, in place of an earlier one of the same kind."""
+def remember(build: Path, result: dict[str, Any], weights: str) -> None:
+    """Add a result of the named weights, in place of an earlier one of the same kind."""
     kind = ("data", "engine", "age", "chip_calibrated", "metric")
-    kept = [each for each in evaluations(build) if any(each.get(key) != result[key] for key in kind)]
+    others = [score for score in evaluations(build) if any(score.get(key) != result[key] for key in kind)]
     with contextlib.suppress(CimcError):  # a read-only build can still be scored
-        write_record(build / FILE, {"evaluations": [*kept, result]})
+        write_record(build / FILE, {"evaluations": [*others, result | {"weights": weights}]})

@@ -12,6 +12,10 @@ from cimc.ir.graph import Batch, Graph
 _UNREAD_STEPS = 32  # at most, on a GPU; their batches stay in memory
 
 
+class DivergenceError(CimcError):
+    """A loss or a gradient that is not finite. Every rank raises it at the same step."""
+
+
 @dataclass
 class Progress:
     """With the tensors, all that a checkpoint needs."""
@@ -75,9 +79,9 @@ def _divergence(graph: Graph, entry: _Entry, finite: list[bool]) -> CimcError:
         bad = {each for each, fine in zip(entry.trained, finite[1:], strict=True) if not fine}
         what = "its gradient"
         cause = f"the gradient of {_last_owner(graph, bad)} is not finite"
-    return CimcError(
+    return DivergenceError(
         f"training stopped at step {entry.step + 1}, where {what} was NaN or infinite: {cause}",
-        "lower optimizer.rate in the recipe, or check the loss and the data; the last good checkpoint is kept",
+        "lower optimizer.rate in the recipe, or check the loss and the data",
     )
 
 

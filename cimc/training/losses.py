@@ -77,7 +77,7 @@ class Objective:
 
 
 def _checked(loss: Any) -> Tensor:
-    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and (loss.requires_grad or not torch.is_grad_enabled())):
         found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise CimcError(
             f"the loss function returned {found}, which cannot be trained on",

@@ -78,6 +78,8 @@ class Recipe(Settings):
     epochs: Annotated[Positive, Field(le=1e6)] = 4.0
     batch_size: Count = 128
     seed: Annotated[int, Field(strict=True, ge=0)] = 0
+    # The share of the data that only judges the run. At 0, the run is judged on samples that it trains on.
+    held_out: Annotated[Share, Field(le=0.5)] = 0.1
     loss: Literal["auto", "cross-entropy", "mse", "l1"] = "auto"
     # Of the gradients' and the teacher's products; "auto" is bfloat16 where the processor has instructions for it.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

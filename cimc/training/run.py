@@ -1,6 +1,5 @@
 """One training run through the stages, a step at a time."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -23,18 +22,19 @@ from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
 from cimc.training.schedule import ProgressiveSchedule
+from cimc.training.selection import Selection
 from cimc.training.spare_arrays import shorten_tiles
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
+_LEAST_SCORES = 4  # in BAT, where the run is long enough
+_TRAINED_PER_SCORED = 2  # samples, at least
 
 
 class Run:
     """Stages are spans of steps. QAT and BAT share one optimizer and one cosine; the float stage has its own."""
 
-    def __init__(
-        self, model: CompiledModel, feed: Feed, objective: Objective, validate: Callable[[bool], float] | None
-    ) -> None:
-        self.model, self.feed, self.objective, self.validate = model, feed, objective, validate
+    def __init__(self, model: CompiledModel, feed: Feed, objective: Objective, selection: Selection) -> None:
+        self.model, self.feed, self.objective, self.selection = model, feed, objective, selection
         self.recipe: Recipe = feed.recipe
         shares = self.recipe.stages
         total = max(1, round(self.recipe.epochs * feed.steps))
@@ -76,8 +76,10 @@ class Run:
         retiled = self.retiled and not before
         if before == "float" or (stage != "float" and (guessed or (retiled and not model.provenance.trained))):
             stages.calibrate(model, data, self.recipe.bat.gains)
+            self.selection.consider(self.progress.step)
         elif retiled:
             stages.map_to_chip(model, data, self.recipe.bat.gains)
+            self.selection.consider(self.progress.step)
         if stage == "bat":
             self._leave_qat()
         self.progress.entered = stage
@@ -140,6 +142,16 @@ class Run:
         self._update(batch, loss.detach(), self._scored(outputs, labels, teacher))
         progress.step += 1
 
+    def steps_to_score(self) -> set[int]:
+        """Where a run of few epochs is scored between their ends: up to three times in BAT, as its length affords."""
+        steps = self.total - self.qat_end
+        affordable = steps * self.recipe.batch_size // (_TRAINED_PER_SCORED * self.selection.validation.samples)
+        parts = min(max(affordable, 2), _LEAST_SCORES)
+        if steps >= parts * self.feed.steps:
+            return set()
+        inside = {self.qat_end + steps * part // parts for part in range(1, parts)}
+        return {step for step in inside if step % self.feed.steps}
+
     def catch_up(self) -> None:
         self.ledger.read(self.graph, self.progress)
 
@@ -168,6 +180,8 @@ class Run:
         self.catch_up()
         progress, errors, metric = self.progress, self.progress.direction_errors, self.objective.metric
         reseed(self.recipe.seed, _EPOCH_END, progress.step)
+        in_float = progress.entered == "float"
+        held_out = self.selection.validation.score(in_float) if in_float else self.selection.consider(progress.step)
         entry: dict[str, Any] = {
             "epoch": round(progress.step / self.feed.steps, 3),
             "step": progress.step,
@@ -175,7 +189,8 @@ class Run:
             "loss": sum(progress.losses) / len(progress.losses),
             "metric": progress.metric or None,
             "train": metric.score(*progress.score) if metric else None,
-            "val": self.validate(progress.entered == "float") if self.validate else None,
+            "val": held_out.metric,
+            "val_loss": held_out.loss,
             **{
                 f"direction_error_{key}": sum(each[key] for each in errors) / len(errors)
                 for key in ("ste", "rgr")
@@ -183,7 +198,7 @@ class Run:
             },
             "layers": [],
         }
-        if self.loop and progress.entered != "float":
+        if self.loop and not in_float:
             acting = self.recipe.kl.enabled and self.total - progress.step >= self.feed.steps
             with evaluating(self.model):
                 self.rgr.end_epoch()
@@ -193,9 +208,14 @@ class Run:
         progress.losses, progress.direction_errors, progress.score = [], [], (0.0, 0)
         return entry
 
-    def finish(self) -> None:
-        """Leave the model ready to export, whichever stages ran."""
-        self.enter()
+    def leave_qat_settings(self) -> None:
+        """For a state that was loaded in the middle of QAT: the full noise, and steps that are parameters again."""
+        ProgressiveSchedule(self.model, 0)
+        stages.end_qat(self.model)
+
+    def refit(self) -> None:
+        """Make a state on the chip's arithmetic ready to export."""
+        self.leave_qat_settings()
         reseed(self.recipe.seed, _FINISH)
         stages.settle(self.model, self.feed.data)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cimc.api import compiler, engines
-from cimc.api.builds import check_destination, export
+from cimc.api.builds import claimed, export
 from cimc.api.trainer import train
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.data.batches import calibration_batches
@@ -51,54 +51,56 @@ def run_task(
     kind = task_class(name)
     backend = find_backend(target)
     folder = folder or Path("build") / f"{name}-{backend.target.name}"
-    check_destination(folder, force)
-    task, analog = kind(data), isinstance(backend.target, AnalogTarget)
-    epochs = task.recipe["epochs"] if epochs is None else epochs
-    options = (dict(task.options) if analog else {}) | {key: each for key, each in options.items() if each is not None}
-    model = compiler.compile(
-        task.model(), backend, data=task.calibration(), normalize=task.preprocessing, track=track, **options
-    )
-    model.provenance.name = name
-    board = _Board(task, (chips or task.chips) * analog, track)
-    with evaluating(model):
-        board.add("float", [engines.on_graph(model, model.reference)])
-    board.add_chips("compiled", model)
-    if epochs:
-        recipe = find_recipe({**task.recipe, "epochs": epochs})
-        if task.compares_qat and analog:
-            train(
-                rival := copy.deepcopy(model),
-                Draws(task.draw),
-                recipe.changed(_NOISE_ONLY),
-                loss=task.loss,
-                track=track,
-            )
-            board.add_chips("noise-only QAT", rival)
-        train(model, Draws(task.draw), recipe, loss=task.loss, track=track)
-        board.add_chips("BAT" if analog else "QAT", model)
-    summary = export(model, folder, force=True)
-    with own_randomness(0):
-        sample = [batch for batch, _ in calibration_batches(task.calibration(), model.signature)]
-    if task.calibrates_chip and analog:
-        board.add_chips("per-chip calibration", model, name="runtime", folder=folder, calibration=sample)
-    distances = engines.distances(model, folder, tuple(each[:4] for each in sample[0]))
-    for engine in distances.keys() - {"float"}:
-        if not distances[engine] <= _MOST_DISAGREEMENT * distances["float"]:
-            raise CimcError(
-                f"{engine} is {distances[engine]:.1%} from the trainable graph", "check the backend's export"
-            )
-    return {
-        "task": name,
-        "target": backend.target.name,
-        "metric": task.metric,
-        "scores": board.scores,
-        "baselines": task.baselines(),
-        "distances": distances,
-        "arrays": summary["arrays"],
-        "build": str(folder),
-        "pictures": list(map(str, task.show(board.examples, folder))),
-        "seconds": round(time.perf_counter() - start),
-    }
+    with claimed(folder, force):
+        task, analog = kind(data), isinstance(backend.target, AnalogTarget)
+        epochs = task.recipe["epochs"] if epochs is None else epochs
+        options = (dict(task.options) if analog else {}) | {
+            key: each for key, each in options.items() if each is not None
+        }
+        model = compiler.compile(
+            task.model(), backend, data=task.calibration(), normalize=task.preprocessing, track=track, **options
+        )
+        model.provenance.name = name
+        board = _Board(task, (chips or task.chips) * analog, track)
+        with evaluating(model):
+            board.add("float", [engines.on_graph(model, model.reference)])
+        board.add_chips("compiled", model)
+        if epochs:
+            recipe = find_recipe({**task.recipe, "epochs": epochs})
+            if task.compares_qat and analog:
+                train(
+                    rival := copy.deepcopy(model),
+                    Draws(task.draw),
+                    recipe.changed(_NOISE_ONLY),
+                    loss=task.loss,
+                    track=track,
+                )
+                board.add_chips("noise-only QAT", rival)
+            train(model, Draws(task.draw), recipe, loss=task.loss, track=track)
+            board.add_chips("BAT" if analog else "QAT", model)
+        summary = export(model, folder, force=True)
+        with own_randomness(0):
+            sample = [batch for batch, _ in calibration_batches(task.calibration(), model.signature)]
+        if task.calibrates_chip and analog:
+            board.add_chips("per-chip calibration", model, name="runtime", folder=folder, calibration=sample)
+        distances = engines.distances(model, folder, tuple(each[:4] for each in sample[0]))
+        for engine in distances.keys() - {"float"}:
+            if not distances[engine] <= _MOST_DISAGREEMENT * distances["float"]:
+                raise CimcError(
+                    f"{engine} is {distances[engine]:.1%} from the trainable graph", "check the backend's export"
+                )
+        return {
+            "task": name,
+            "target": backend.target.name,
+            "metric": task.metric,
+            "scores": board.scores,
+            "baselines": task.baselines(),
+            "distances": distances,
+            "arrays": summary["arrays"],
+            "build": str(folder),
+            "pictures": list(map(str, task.show(board.examples, folder))),
+            "seconds": round(time.perf_counter() - start),
+        }
 
 
 @dataclass
