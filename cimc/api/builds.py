@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cimc.analysis.summaries import summary
+from cimc.api.export_check import check_export
 from cimc.backends import Backend
 from cimc.backends.registry import backend_for
 from cimc.errors import CimcError
@@ -56,6 +57,7 @@ def write_build(
         owned += journal.FILES
     with replacing(folder, owned) as fresh, evaluating(model), _on_cpu(model):
         backend_of(model).emit(model, fresh)
+        check_export(model, fresh)
         write_model_files(model, fresh)
         files = [path.relative_to(fresh).as_posix() for path in fresh.rglob("*") if path.is_file()]
         written = summary(model) | {"weights": weights, "files": sorted([*files, "summary.json"])}
