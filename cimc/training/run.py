@@ -27,7 +27,7 @@ from cimc.training.spare_arrays import shorten_tiles
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
 _LEAST_SCORES = 4  # in BAT, where the run is long enough
-_TRAINED_PER_SCORED = 2  # samples, at least
+_TRAINED_PER_SCORED = 3  # samples, at least
 
 
 class Run:
