@@ -151,6 +151,9 @@ def test_the_history_grows_but_not_by_a_run_that_was_given_up(cli, build):
     stop_a_run(build)
     assert cli(*TRAIN, "--force")[0] == 0 and logged_runs(build) == [1, 1, 2, 2, 3, 3]
     assert (build / "training" / "log.jsonl").read_text().startswith(first)
+    stop_a_run(build)
+    cimc.export(cimc.load(build), build, force=True)
+    assert logged_runs(build) == [1, 1, 2, 2, 3, 3] and "no checkpoint" in cli(*TRAIN, "--resume")[2]
     cimc.export(fresh_model(1), build, force=True)
     assert not (build / "training" / "log.jsonl").exists()
 

@@ -39,7 +39,8 @@ def export(model: CompiledModel, folder: str | Path, force: bool = False) -> dic
     """
     check_compiled(model, "cimc.export")
     with claimed(Path(folder), force, model):
-        return write_build(model, Path(folder))
+        gives_up_run = force and descends_from(model, Path(folder)) and _holds_unfinished_run(Path(folder))
+        return write_build(model, Path(folder), journal.Journal(Path(folder)).give_up_run if gives_up_run else None)
 
 
 def write_build(
@@ -89,12 +90,11 @@ def store_score(folder: Path, model: CompiledModel, result: dict[str, Any]) -> l
     if weights != _weights_or_none(folder):
         return [f"{folder} was replaced while it was scored, so this score is out of date and was not stored"]
     measurements.remember(folder, result, weights)
-    with suppress(CimcError):  # a damaged checkpoint does not spoil a score
-        if journal.Journal(folder).unfinished_run():
-            return [
-                f"{folder} holds an unfinished run, and these are the weights from before it; "
-                "if it was stopped, train --resume finishes it"
-            ]
+    if _holds_unfinished_run(folder):
+        return [
+            f"{folder} holds an unfinished run, and these are the weights from before it; "
+            "if it was stopped, train --resume finishes it"
+        ]
     return []
 
 
@@ -136,6 +136,13 @@ def refuse_unfinished_run(folder: Path, hint: str) -> None:
 def descends_from(model: CompiledModel, folder: Path) -> bool:
     stored = _weights_or_none(folder)
     return stored is not None and (stored in model.provenance.lineage or stored == weights_name(model))
+
+
+def _holds_unfinished_run(folder: Path) -> bool:
+    """A damaged checkpoint counts as none."""
+    with suppress(CimcError):
+        return journal.Journal(folder).unfinished_run() is not None
+    return False
 
 
 def _weights_or_none(folder: Path) -> str | None:

@@ -23,10 +23,12 @@ def report(build: str | Path) -> str:
     build = Path(build)
     model = load_build(build)
     facts, diagnosis = summary(model), model.provenance.diagnosis
-    sums = [each for each in diagnosis if "partial_sums" in each]
+    sums = [layer for layer in diagnosis if "partial_sums" in layer]
     scored = evaluations(build)
     latest = [
-        each for each in scored if each["scores"] and all(each[key] == scored[-1][key] for key in ("data", "metric"))
+        result
+        for result in scored
+        if result["scores"] and all(result[key] == scored[-1][key] for key in ("data", "metric"))
     ]
     drawn = {
         "sensitivity": (plots.sensitivity, facts["layers"]),

@@ -43,13 +43,13 @@ def as_data_url(figure: Figure) -> str:
 def sensitivity(layers: Sequence[Mapping[str, Any]]) -> Figure:
     figure, (ratios, widths) = _figure(10, 2.8, 2)
     ratios.bar(
-        range(len(layers)), [each["lgvr"] for each in layers], color=_INK, log=any(each["lgvr"] for each in layers)
+        range(len(layers)), [layer["lgvr"] for layer in layers], color=_INK, log=any(layer["lgvr"] for layer in layers)
     )
     ratios.axhline(1, color=_ACCENT, linewidth=1)
     ratios.set(xlabel="layer", ylabel="LGVR")
     for key, colour in (("input_bits", _INK), ("weight_bits", _ACCENT)):
         widths.step(
-            range(len(layers)), [each[key] or np.nan for each in layers], ".-", where="mid", color=colour, label=key
+            range(len(layers)), [layer[key] or np.nan for layer in layers], ".-", where="mid", color=colour, label=key
         )
     widths.set(xlabel="layer", ylabel="bits", ylim=(0, None))
     widths.legend(frameon=False, ncols=2, loc="lower center")
@@ -62,8 +62,8 @@ def errors(diagnosis: Sequence[Mapping[str, Any]]) -> Figure:
     """Each bar is as long as the total error, and split by the causes' shares of the variance."""
     worst = diagnosis[:_MOST_BARS]
     figure, (panel,) = _figure(10, 1.2 + 0.2 * len(worst))
-    squares = np.square([[each[cause] for cause in CAUSES] for each in worst])
-    parts = squares / squares.sum(1, keepdims=True).clip(1e-30) * [[100 * each["total"]] for each in worst]
+    squares = np.square([[layer[cause] for cause in CAUSES] for layer in worst])
+    parts = squares / squares.sum(1, keepdims=True).clip(1e-30) * [[100 * layer["total"]] for layer in worst]
     for index, cause in enumerate(CAUSES):
         panel.barh(
             range(len(worst)),
@@ -71,20 +71,20 @@ def errors(diagnosis: Sequence[Mapping[str, Any]]) -> Figure:
             left=parts[:, :index].sum(1),
             label=cause.replace("_", " ").replace("adc", "ADC"),
         )
-    _name_rows(panel, [each["name"] for each in worst])
+    _name_rows(panel, [layer["name"] for layer in worst])
     panel.set_xlabel("error, % of the output's spread")
     figure.legend(frameon=False, ncols=len(CAUSES), loc="outside upper center")
     return figure
 
 
 def partial_sums(diagnosis: Sequence[Mapping[str, Any]]) -> Figure:
-    shown = sorted(diagnosis, key=lambda each: -each["adc_clamping"])[:_MOST_BARS]
+    shown = sorted(diagnosis, key=lambda row: -row["adc_clamping"])[:_MOST_BARS]
     figure, (panel,) = _figure(10, 1 + 0.2 * len(shown))
-    shares = np.log10(np.array([each["partial_sums"] for each in shown]).clip(1e-5))
+    shares = np.log10(np.array([layer["partial_sums"] for layer in shown]).clip(1e-5))
     mesh = panel.pcolormesh(SUM_EDGES, np.arange(len(shown) + 1) - 0.5, shares, cmap="Blues", vmin=-5, vmax=0)
     for edge in (-1, 1):
         panel.axvline(edge, color=_ACCENT)
-    _name_rows(panel, [each["name"] for each in shown])
+    _name_rows(panel, [layer["name"] for layer in shown])
     panel.set_xlabel("partial sum over the ADC's range; beyond the lines it clamps")
     figure.colorbar(mesh, label="log10 of the share")
     return figure
@@ -99,12 +99,12 @@ def training(log: Sequence[Mapping[str, Any]]) -> Figure:
             for panel in (loss, score):
                 panel.axvline(earlier, color="grey", linewidth=0.5)
         epochs.append(earlier + entry["epoch"])
-    loss.plot(epochs, [each["loss"] for each in log], ".-", color=_INK)
+    loss.plot(epochs, [entry["loss"] for entry in log], ".-", color=_INK)
     loss.set(xlabel="epoch", ylabel="loss")
     for key, colour in (("train", _INK), ("val", _ACCENT)):
-        if any(each[key] is not None for each in log):
+        if any(entry[key] is not None for entry in log):
             score.plot(
-                epochs, [np.nan if each[key] is None else each[key] for each in log], ".-", color=colour, label=key
+                epochs, [np.nan if entry[key] is None else entry[key] for entry in log], ".-", color=colour, label=key
             )
             score.legend(frameon=False)
     score.set(xlabel="epoch", ylabel=log[-1]["metric"])
@@ -116,19 +116,19 @@ def chips(results: Sequence[Mapping[str, Any]]) -> Figure:
     figure, (panel,) = _figure(10, 2.8)
     for calibrated, colour in ((False, _INK), (True, _ACCENT)):
         if some := sorted(
-            (each for each in results if each["chip_calibrated"] == calibrated), key=lambda each: each["age"]
+            (result for result in results if result["chip_calibrated"] == calibrated), key=lambda row: row["age"]
         ):
-            ages = [max(each["age"], 1) for each in some]
+            ages = [max(result["age"], 1) for result in some]
             panel.plot(
                 ages,
-                [each["mean"] for each in some],
+                [result["mean"] for result in some],
                 "_-",
                 color=colour,
                 markersize=20,
                 label="calibrated chips" if calibrated else "chips",
             )
-            for age, each in zip(ages, some, strict=True):
-                panel.plot([age] * len(each["scores"]), each["scores"], ".", color=colour, alpha=0.5)
+            for age, result in zip(ages, some, strict=True):
+                panel.plot([age] * len(result["scores"]), result["scores"], ".", color=colour, alpha=0.5)
     panel.axhline(results[-1]["float"], color="grey", linestyle="--", label="float")
     panel.set(xscale="log", xlabel="seconds since programming", ylabel=results[-1]["metric"])
     panel.legend(frameon=False)

@@ -36,16 +36,10 @@ class Checkpointer:
                     "leave out --resume to start a run",
                 )
             self.record, self._tensors = self.journal.load()
-        self.history = self._earlier_entries() if keep_history or resume else []
-
-    def _earlier_entries(self) -> list[dict[str, Any]]:
-        """Without those of the run that is resumed, or of one that is given up."""
-        try:
-            own = self.record or self.journal.unfinished_run()
-        except CimcError:  # a damaged checkpoint, which only --force gets past
-            own = None
-        with reading(self.journal.checkpoint):
-            return self.journal.entries()[: own.get("earlier_entries", 0) if own else None]
+            with reading(self.journal.checkpoint):
+                self.history = self.journal.entries()[: self.record.get("earlier_entries", 0)]
+        else:
+            self.history = self.journal.history() if keep_history else []
 
     @property
     def resumes_own_run(self) -> bool:

@@ -48,19 +48,19 @@ class Feed:
         arrays = [*self.data.inputs.values(), *([] if self.data.labels is None else [self.data.labels])]
         return [
             self.steps,
-            *(zlib.crc32(np.ascontiguousarray(each[:: 1 + each.nbytes // LARGE]).data) for each in arrays),
+            *(zlib.crc32(np.ascontiguousarray(array[:: 1 + array.nbytes // LARGE]).data) for array in arrays),
         ]
 
     @torch.no_grad()
     def choose_augmentation(self, reference: Graph, sample: Sequence[Batch]) -> None:
-        """Settle each "auto": a model that was not trained on such changes would only be disturbed by them."""
+        """Decide each "auto": a model that was not trained on such changes would only be disturbed by them."""
         wanted = self.recipe.augmentation
         if len(sample[0]) > 1 or not _is_pictures(sample[0][0]) or "auto" not in (wanted.shift, wanted.flip):
             return
-        x = torch.cat([each for (each,) in sample if each.shape == sample[0][0].shape])
+        x = torch.cat([inputs for (inputs,) in sample if inputs.shape == sample[0][0].shape])
 
         def scores(pictures: Tensor) -> Tensor:
-            return torch.cat([reference(each)[0] for each in pictures.split(len(sample[0][0]))])
+            return torch.cat([reference(part)[0] for part in pictures.split(len(sample[0][0]))])
 
         def harmless(changed: Tensor) -> bool:
             return bool(
@@ -70,7 +70,7 @@ class Feed:
         plain, down, across = scores(x), *(int(size * _SHIFT) for size in x.shape[2:])
         shifted = functional.pad(x, [across, 0, down, 0], mode="replicate")[..., : x.shape[2], : x.shape[3]]
         self.augmentation = Augmentation(
-            shift=_SHIFT * harmless(shifted) if wanted.shift == "auto" else wanted.shift,
+            shift=(_SHIFT if harmless(shifted) else 0.0) if wanted.shift == "auto" else wanted.shift,
             flip=harmless(x.flip(3)) if wanted.flip == "auto" else wanted.flip,
         )
 
@@ -96,7 +96,7 @@ class Feed:
         if len(batch) == 1 and _is_pictures(batch[0]):
             pictures = augmented(batch[0], self.augmentation) if one_class_each else batch[0]
             batch = (pictures.contiguous(memory_format=torch.channels_last),)
-        return tuple(sent_to(self.device, each) for each in batch), None if labels is None else labels.cpu()
+        return tuple(sent_to(self.device, tensor) for tensor in batch), None if labels is None else labels.cpu()
 
 
 def _is_pictures(x: Tensor) -> bool:

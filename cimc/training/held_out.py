@@ -131,7 +131,7 @@ def _split_loader(
     """By index, since a loader may shuffle, pad and augment its samples anew in every epoch."""
     sampler: Any = loader.batch_sampler
     drawn = [list(map(int, indices)) for indices in sampler]
-    indices = sorted({index for own in ranks.gathered(drawn) for batch in own for index in batch})
+    indices = sorted({index for of_rank in ranks.gathered(drawn) for batch in of_rank for index in batch})
     size, count = len(first_of(drawn)), count_of(len(indices))
     if 0 not in signature.inputs[0].free:
         count -= count % size
@@ -199,7 +199,8 @@ def _lowest_hashes(data: Data, signature: Signature, most: int) -> tuple[dict[in
             sizes[key] = samples_in(unit[0])
             if in_heap < most or key < -heap[0][0]:
                 inputs, labels = unit  # copied, or a row would keep its whole batch in memory
-                heapq.heappush(heap, (-key, (tuple(map(torch.clone, inputs)), copy.deepcopy(labels))))
+                copied = tuple(map(torch.clone, inputs)), None if labels is None else labels.clone()
+                heapq.heappush(heap, (-key, copied))
                 in_heap += sizes[key]
             while in_heap > most and len(heap) > 1:
                 in_heap -= sizes[-heapq.heappop(heap)[0]]
@@ -215,7 +216,8 @@ def _has_rows(labelled: Labelled, signature: Signature) -> bool:
 
 
 def _units(labelled: Labelled, signature: Signature) -> list[Labelled]:
-    """Each sample of a batch, or the batch as a whole where it cannot be taken apart."""
+    """Each sample of a batch, or the batch as a whole where it cannot be taken apart. Inputs come to the CPU."""
+    labelled = tuple(tensor.cpu() for tensor in labelled[0]), labelled[1]
     if not _has_rows(labelled, signature):
         return [labelled]
     return [_rows(labelled, slice(row, row + 1)) for row in range(samples_in(labelled[0]))]

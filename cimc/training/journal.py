@@ -3,6 +3,7 @@
 import importlib.util
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from cimc.storage.files import replacing_file
+from cimc.errors import CimcError
+from cimc.storage.files import replacing_file, write_file
 from cimc.storage.formats import FORMAT, check_inside, checked_format, read_tensors, reading, stored, tensor_bytes
 
 FOLDER = "training"
@@ -44,10 +46,23 @@ class Journal:
         """Write the checkpoint, and then the log: the `history` of earlier runs, and this run's entries."""
         arrays = {key: tensor.numpy(force=True) for key, tensor in tensors.items()}
         checkpoint = tensor_bytes(arrays, {_RECORD: json.dumps(record | {"format": FORMAT})})
-        log = "".join(json.dumps(entry) + "\n" for entry in (*history, *record["log"])).encode()
+        log = _lines([*history, *record["log"]])
         for name, content in ((CHECKPOINT, checkpoint), (LOG, log)):
             with replacing_file(self.build / name, "free some space, and go on with --resume") as file:
                 file.write(content)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The log without the entries of an unfinished run, whose weights never reached the build."""
+        run = None
+        with suppress(CimcError):  # a damaged checkpoint says nothing about the log
+            run = self.unfinished_run()
+        with reading(self.checkpoint):
+            return self.entries()[: run.get("earlier_entries", 0) if run else None]
+
+    def give_up_run(self, folder: Path) -> None:
+        """Write the history alone into the folder that will become the build."""
+        if history := self.history():
+            write_file(folder / LOG, _lines(history))
 
     def entries(self) -> list[dict[str, Any]]:
         """The log's entries, of every run."""
@@ -71,3 +86,7 @@ class Journal:
                     writer.add_scalar(tag, sum(value) / len(value), entry["step"])
                 elif isinstance(value, int | float):
                     writer.add_scalar(tag, value, entry["step"])
+
+
+def _lines(entries: Sequence[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()

@@ -56,7 +56,7 @@ class Reading:
             )
         if labels.max() >= count:
             model = "one score for each" if self.kind == "flags" else f"{count} classes"
-            takes = ", so it takes 0 or 1" * (self.kind == "flags")
+            takes = ", so it takes 0 or 1" if self.kind == "flags" else ""
             raise CimcError(f"a label is {labels.max().item():g}, and the model has {model}{takes}", _HINT)
         return labels.long().masked_fill(labels < 0, IGNORED)
 
@@ -78,7 +78,7 @@ class Reading:
 
 def main_output(outputs: Sequence[Tensor]) -> int:
     """The first float one."""
-    return next((index for index, each in enumerate(outputs) if each.is_floating_point()), 0)
+    return next((index for index, output in enumerate(outputs) if output.is_floating_point()), 0)
 
 
 def has_classes(output: Tensor) -> bool:
@@ -93,13 +93,13 @@ def read_labels(
     The labels describe the first float output that they suit.
     """
     faults = []
-    for index in [index for index, each in enumerate(outputs) if each.is_floating_point()] or [0]:
+    for index in [index for index, output in enumerate(outputs) if output.is_floating_point()] or [0]:
         start = Reading("values", index, squashed=_squashing(graph, index))
         try:
             return _reading(start, outputs, labels, labels if every is None else every, wanted)
         except CimcError as error:
             faults.append(error)
-    others = f"; they suit none of the {len(faults)} outputs" * (len(faults) > 1)
+    others = f"; they suit none of the {len(faults)} outputs" if len(faults) > 1 else ""
     raise CimcError(faults[0].message + others, faults[0].hint)
 
 
@@ -118,7 +118,7 @@ def _reading(start: Reading, outputs: Sequence[Tensor], labels: Tensor, every: T
             raise _misfit(labels, output)
         # Where sizes coincide, only the float model's answers tell which axis holds the classes.
         readings = [replace(start, kind="numbers", axis=axis) for axis in axes]
-        reading = max(readings, key=lambda each: round(_accuracy(each, outputs, labels), 1))
+        reading = max(readings, key=lambda candidate: round(_accuracy(candidate, outputs, labels), 1))
         _refuse_counting_from_one(reading, outputs, labels, every)
         return reading
     binary = bool(((every == 0) | (every == 1)).all())
@@ -154,7 +154,7 @@ def _refuse_counting_from_one(reading: Reading, outputs: Sequence[Tensor], label
 def _are_logits(reading: Reading, outputs: Sequence[Tensor], labels: Tensor) -> bool:
     """Whether an output for labels of 0 and 1 is to be thresholded, and not a regression onto them."""
     output, wanted = reading.values(outputs, labels)
-    as_logits, as_values = (functional.mse_loss(each, wanted) for each in (output.sigmoid(), output))
+    as_logits, as_values = (functional.mse_loss(guess, wanted) for guess in (output.sigmoid(), output))
     return reading.squashed == "sigmoid" or bool(as_logits < as_values)
 
 

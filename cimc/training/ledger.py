@@ -53,8 +53,8 @@ class Ledger:
     @torch.no_grad()
     def add(self, step: int, graph: Graph, batch: Batch, loss: Tensor, terms: Tensor, count: int) -> None:
         """Note a step whose gradients are in place."""
-        trained: list[Any] = [each for each in graph.parameters() if each.grad is not None]
-        sizes = torch.stack([loss.float(), *torch._foreach_norm([each.grad for each in trained])])
+        trained: list[Any] = [parameter for parameter in graph.parameters() if parameter.grad is not None]
+        sizes = torch.stack([loss.float(), *torch._foreach_norm([parameter.grad for parameter in trained])])
         self.diverged = self.diverged.maximum(sizes.isfinite().all().logical_not())
         values = torch.cat([terms.view(1), sizes.double()])
         self._unread.append(_Entry(step, batch, trained, values, count))
@@ -76,7 +76,7 @@ def _divergence(graph: Graph, entry: _Entry, finite: list[bool]) -> CimcError:
         what = "the loss"
         cause = f"the output of {where} is not finite" if where else "every layer's output is finite"
     else:
-        bad = {each for each, fine in zip(entry.trained, finite[1:], strict=True) if not fine}
+        bad = {parameter for parameter, fine in zip(entry.trained, finite[1:], strict=True) if not fine}
         what = "its gradient"
         cause = f"the gradient of {_last_owner(graph, bad)} is not finite"
     return DivergenceError(

@@ -23,14 +23,14 @@ WANTED: dict[str, Wanted] = {"auto": "auto", "cross-entropy": "classes", "mse": 
 
 def widened(outputs: Sequence[Tensor]) -> list[Tensor]:
     """In float32, whatever autocast made of them."""
-    return [each.float() if each.is_floating_point() else each for each in outputs]
+    return [output.float() if output.is_floating_point() else output for output in outputs]
 
 
 class Objective:
-    def __init__(self, model: CompiledModel, data: Data, recipe: Recipe, own: UserLoss | None = None) -> None:
-        self.model, self.recipe, self.own = model, recipe, own
+    def __init__(self, model: CompiledModel, data: Data, recipe: Recipe, user_loss: UserLoss | None = None) -> None:
+        self.model, self.recipe, self.user_loss = model, recipe, user_loss
         # The labels of a user's own loss may mean anything.
-        self.metric = None if own else choose_metric(model, data, WANTED[recipe.loss])
+        self.metric = None if user_loss else choose_metric(model, data, WANTED[recipe.loss])
 
     def teacher(self, batch: Batch, labels: Tensor | None) -> list[Tensor] | None:
         """The float model's outputs, where the loss has a use for them."""
@@ -40,15 +40,18 @@ class Objective:
             return widened(self.model.reference(*batch))
 
     def __call__(self, outputs: Sequence[Tensor], labels: Tensor | None, teacher: Sequence[Tensor] | None) -> Tensor:
-        weight = 0 if teacher is None else self.recipe.distillation.weight if labels is not None or self.own else 1
-        loss = (1 - weight) * self._task(outputs, labels) if weight < 1 else 0
-        return loss + weight * self._distilled(outputs, labels, teacher) if weight and teacher else loss  # type: ignore[return-value]
+        weight = self.recipe.distillation.weight if labels is not None or self.user_loss else 1
+        if teacher is None or weight == 0:
+            return self._task(outputs, labels)
+        if weight == 1:
+            return self._distilled(outputs, labels, teacher)
+        return (1 - weight) * self._task(outputs, labels) + weight * self._distilled(outputs, labels, teacher)
 
     def _task(self, outputs: Sequence[Tensor], labels: Tensor | None) -> Tensor:
         device = outputs[0].device
-        if self.own:
+        if self.user_loss:
             result = self.model.signature.result.fill(iter(outputs))
-            return _checked(self.own(result, None if labels is None else sent_to(device, labels)))
+            return _checked(self.user_loss(result, None if labels is None else sent_to(device, labels)))
         if labels is None or self.metric is None:
             raise CimcError("the data has no labels to train the float model on", "add labels, or skip the float stage")
         reading = self.metric.reading
@@ -69,7 +72,7 @@ class Objective:
         if labels is None or self.metric is None or self.metric.reading.kind == "values":
             return torch.stack(list(errors.values())).sum()
         reading, temperature = self.metric.reading, self.recipe.distillation.temperature
-        ours, theirs = (functional.log_softmax(reading.scores(each) / temperature, 1) for each in (outputs, teacher))
+        ours, theirs = (functional.log_softmax(reading.scores(side) / temperature, 1) for side in (outputs, teacher))
         loss = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
         for index in errors.keys() - {reading.output}:  # relative, so that no output's unit drowns the classes
             loss = loss + errors[index] / teacher[index].square().mean().clamp(min=1e-12)

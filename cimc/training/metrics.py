@@ -66,7 +66,7 @@ def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> 
     batch, labels = first_of(batches_of(data, model.signature, size, order))
     graph = model.reference
     with evaluating(graph):
-        outputs = graph(*(each.to(graph.device) for each in batch))
+        outputs = graph(*(tensor.to(graph.device) for tensor in batch))
     if labels is None:
         index = main_output(outputs)
         if wanted == "values" or not has_classes(outputs[index]):

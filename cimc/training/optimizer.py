@@ -14,21 +14,25 @@ from cimc.ops.quantizer import Quantizer
 from cimc.training import recipe
 
 _WARM_UP = 0.03  # of the steps
-_LEAST_SCALES = 0.01, 0.1  # for matrices and for vectors, which often start at 0
+_LEAST_MATRIX_SCALE, _LEAST_VECTOR_SCALE = 0.01, 0.1  # vectors often start at 0
 
 
 class Optimizer:
     def __init__(self, graph: Graph, settings: recipe.Optimizer, rate: float) -> None:
-        logarithms = {each.log_step: settings.step_rate for each in graph.every(Quantizer)}
-        logarithms |= {latent: settings.gain_rate for each in graph.every(Gains) for latent in each.parameters()}
-        self.parameters = [each for each in graph.parameters() if each.requires_grad]
+        logarithms = {quantizer.log_step: settings.step_rate for quantizer in graph.every(Quantizer)}
+        logarithms |= {latent: settings.gain_rate for gains in graph.every(Gains) for latent in gains.parameters()}
+        self.parameters = [parameter for parameter in graph.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise CimcError("every parameter of the model is frozen", "call requires_grad_() on those to train")
-        rates = [logarithms[each] if each in logarithms else rate * _scale(each) for each in self.parameters]
+        rates = [
+            logarithms[parameter] if parameter in logarithms else rate * _scale(parameter)
+            for parameter in self.parameters
+        ]
         self.rates = torch.tensor(rates, dtype=torch.float64)
+        decayed = {parameter for parameter in self.parameters if parameter.ndim > 1 and parameter not in logarithms}
         groups = [
-            {"params": [each], "weight_decay": settings.weight_decay * (each.ndim > 1 and each not in logarithms)}
-            for each in self.parameters
+            {"params": [parameter], "weight_decay": settings.weight_decay if parameter in decayed else 0.0}
+            for parameter in self.parameters
         ]
         self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
 
@@ -44,7 +48,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Tensor]:
         state = self.adam.state_dict()["state"]
         return {"rates": self.rates} | {
-            f"{index}.{name}": each for index in state for name, each in state[index].items()
+            f"{index}.{name}": tensor for index in state for name, tensor in state[index].items()
         }
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
@@ -53,9 +57,9 @@ class Optimizer:
             if key != "rates":
                 index, name = key.split(".")
                 # The fused update pairs elements by their place in memory.
-                own = self.parameters[int(index)]
+                parameter = self.parameters[int(index)]
                 state.setdefault(int(index), {})[name] = (
-                    tensor if name == "step" else torch.empty_like(own).copy_(tensor)
+                    tensor if name == "step" else torch.empty_like(parameter).copy_(tensor)
                 )
         self.rates = tensors["rates"]
         self.adam.load_state_dict(self.adam.state_dict() | {"state": state})
@@ -68,4 +72,5 @@ def coarseness(graph: Graph) -> float:
 
 
 def _scale(parameter: nn.Parameter) -> float:
-    return max(parameter.detach().square().mean().sqrt().item(), _LEAST_SCALES[parameter.ndim < 2])
+    least = _LEAST_VECTOR_SCALE if parameter.ndim < 2 else _LEAST_MATRIX_SCALE
+    return max(parameter.detach().square().mean().sqrt().item(), least)

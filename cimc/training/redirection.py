@@ -100,19 +100,22 @@ class Redirection(nn.Module):
         graph, inputs = self.model.graph, {}
 
         def watch(quantizer: Any, args: tuple[Tensor]) -> Tensor:
-            inputs[self.quantizers.index(quantizer)] = own = args[0].view_as(args[0])
-            return own
+            inputs[self.quantizers.index(quantizer)] = view = args[0].view_as(args[0])
+            return view
 
-        state = [(each, each.clone()) for each in (*graph.buffers(), *(each.log_step.data for each in self.quantizers))]
-        hooks = [each.register_forward_pre_hook(watch) for each in self.quantizers]
+        state = [
+            (tensor, tensor.clone())
+            for tensor in (*graph.buffers(), *(quantizer.log_step.data for quantizer in self.quantizers))
+        ]
+        hooks = [quantizer.register_forward_pre_hook(watch) for quantizer in self.quantizers]
         try:
             for quantizer in self.quantizers:
                 quantizer.rounds = rounds
             with forked_randomness(graph.device):
                 torch.manual_seed(seed)
                 value = loss()
-            weights = [each.weight for each in graph.every(Layer) if each.weight.requires_grad]
-            watched = {index: each for index, each in inputs.items() if each.requires_grad}
+            weights = [layer.weight for layer in graph.every(Layer) if layer.weight.requires_grad]
+            watched = {index: x for index, x in inputs.items() if x.requires_grad}
             grads = torch.autograd.grad(value, [*weights, *watched.values()], allow_unused=True, materialize_grads=True)
         finally:
             for quantizer, hook in zip(self.quantizers, hooks, strict=True):
@@ -121,10 +124,9 @@ class Redirection(nn.Module):
             for tensor, saved in state:
                 tensor.copy_(saved)
         local = {
-            index: (each.detach(), grad)
-            for (index, each), grad in zip(watched.items(), grads[len(weights) :], strict=True)
+            index: (x.detach(), grad) for (index, x), grad in zip(watched.items(), grads[len(weights) :], strict=True)
         }
-        return torch.cat([value.new_zeros(1), *(each.flatten() for each in grads[: len(weights)])]), local
+        return torch.cat([value.new_zeros(1), *(grad.flatten() for grad in grads[: len(weights)])]), local
 
     def _fit(self, seen: dict[int, tuple[Tensor, Tensor]], wanted: dict[int, tuple[Tensor, Tensor]]) -> None:
         """Raise the cosine, at each quantizer, between `g + λα·c` and the unrounded gradient. Six sums describe it."""
@@ -135,7 +137,9 @@ class Redirection(nn.Module):
                 steps = quantizer.in_steps(x).clamp_(*quantizer.codes)
                 residual = steps - steps.round()
                 self.residual_power[index] = residual.square().mean().item()
-                vectors = [each.flatten() for each in (grad, grad * correction(residual, self.beta), wanted[index][1])]
+                vectors = [
+                    vector.flatten() for vector in (grad, grad * correction(residual, self.beta), wanted[index][1])
+                ]
                 sums[index] = (torch.stack(vectors) @ torch.stack(vectors).T).cpu()
         ranks.average([sums, self.residual_power])
         optimizer = torch.optim.Adam(self.network.parameters(), lr=0.005, eps=1e-12)

@@ -99,7 +99,7 @@ class Run:
         """Set what the entered stage needs and a checkpoint does not hold."""
         stage, recipe, model = self.progress.entered, self.recipe, self.model
         if stage == "float":
-            trainable = {name: each.requires_grad for name, each in model.graph.named_parameters()}
+            trainable = {name: parameter.requires_grad for name, parameter in model.graph.named_parameters()}
             for name, parameter in model.reference.named_parameters():
                 parameter.requires_grad_(trainable[name])
         elif self.loop is None:
@@ -157,8 +157,10 @@ class Run:
 
     def _update(self, batch: Batch, loss: Tensor, scored: tuple[Tensor, int]) -> None:
         graph, step = self.graph, self.progress.step
-        statistics = [each for norm in graph.every(BatchNorm) if norm.training for each in norm.buffers()]
-        ranks.average([*(each.grad for each in graph.parameters() if each.grad is not None), *statistics, loss])
+        statistics = [buffer for norm in graph.every(BatchNorm) if norm.training for buffer in norm.buffers()]
+        ranks.average(
+            [*(parameter.grad for parameter in graph.parameters() if parameter.grad is not None), *statistics, loss]
+        )
         self.ledger.add(step, graph, batch, loss, *scored)
         if self.ledger.due:
             self.catch_up()
@@ -192,7 +194,7 @@ class Run:
             "val": held_out.metric,
             "val_loss": held_out.loss,
             **{
-                f"direction_error_{key}": sum(each[key] for each in errors) / len(errors)
+                f"direction_error_{key}": sum(error[key] for error in errors) / len(errors)
                 for key in ("ste", "rgr")
                 if errors
             },
@@ -222,12 +224,12 @@ class Run:
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         self.catch_up()
         parts: dict[str, Any] = self._parts() | ({"optimizer": self.optimizer} if self.optimizer else {})
-        tensors = {f"{name}/{key}": each for name, part in parts.items() for key, each in part.state_dict().items()}
+        tensors = {f"{name}/{key}": tensor for name, part in parts.items() for key, tensor in part.state_dict().items()}
         return asdict(self.progress), tensors
 
     def restore(self, record: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         def part(name: str) -> dict[str, Tensor]:
-            return {key.partition("/")[2]: each for key, each in tensors.items() if key.startswith(name + "/")}
+            return {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(name + "/")}
 
         self.progress = Progress(**{name: record[name] for name in Progress.__dataclass_fields__})
         for name, module in self._parts().items():

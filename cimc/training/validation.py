@@ -63,7 +63,7 @@ class Validation:
                 reseed(seed := _FIRST_CHIP + ranks.rank() * CHIPS + index)  # a user's loss may draw numbers
                 with programmed(self.model, seed):
                     results.append(self._summed(graph, batches))
-        losses, terms, counts = zip(*(result for own in ranks.gathered(results) for result in own), strict=True)
+        losses, terms, counts = zip(*(result for of_rank in ranks.gathered(results) for result in of_rank), strict=True)
         if self.metric is None:
             return Score(losses, None, rises=False)
         return Score(losses, self.metric.score(sum(terms), sum(counts)), self.metric.rises)
