@@ -204,12 +204,6 @@ def test_dropout_follows_the_mode_and_the_module_is_untouched(drop):
     assert torch.equal(model.eval()(x), model(x)) and model(x).all()
 
 
-def test_a_branch_on_the_mode_is_reported():
-    module = Call(lambda self, x: self.fc(x + torch.randn_like(x) if self.training else x), fc=nn.Linear(3, 2))
-    (note,) = cimc.summary(cimc.compile(module, "chipA", data=[torch.randn(4, 3)]))["notes"]
-    assert "differs from eval mode at aten.randn_like" in note
-
-
 def test_a_branch_on_size_never_gives_the_other_branch_silently():
     x = torch.randn(4, 6, 3)
     even = cimc.compile(

@@ -30,6 +30,7 @@ def flat(result):
     [
         (nn.LSTM, {"num_layers": 2, "bidirectional": True, "dropout": 0.2}, 9),
         (nn.GRU, {}, 3),
+        (nn.LSTM, {"proj_size": 3}, 5),
         (nn.RNN, {"nonlinearity": "relu", "bias": False}, 3),
     ],
 )
@@ -38,7 +39,7 @@ def test_recurrent_layers_go_on_arrays_at_any_length(tmp_path, kind, options, la
     model = cimc.compile(module, lossless(), data=[torch.randn(32, 12, 6)])
     summary = cimc.export(model, tmp_path)
     assert [each["placed"] for each in summary["layers"]] == ["array"] * layers and not summary["host_products"]
-    assert [each["name"] for each in summary["layers"][:2]] == ["rnn.weight_ih_l0", "rnn.weight_hh_l0"]
+    assert {"rnn.weight_ih_l0", "rnn.weight_hh_l0"} <= {each["name"] for each in summary["layers"]}
     for x in (torch.randn(1, 1, 6).clamp(-2, 2), torch.randn(3, 19, 6).clamp(-2, 2)):
         torch.testing.assert_close(model.reference(x), flat(module(x)))
         assert all(relative_error(*pair) < 0.06 for pair in zip(flat(model(x)), flat(module(x)), strict=True))
@@ -80,8 +81,3 @@ def test_a_loop_on_the_host_trains_and_exports(tmp_path, target, options, any_we
     cimc.train(model, [x, x], epochs=2, build=tmp_path)
     found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})[0]
     assert relative_error(torch.tensor(found), model(x)[0]) < 0.03
-
-
-def test_projections_stay_on_the_host_and_say_so():
-    model = cimc.compile(Tagger(nn.LSTM, proj_size=4), "chipB", data=[torch.randn(4, 5, 6)])
-    assert "projections" in cimc.summary(model)["host_products"][0]["reason"]

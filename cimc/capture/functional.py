@@ -1,12 +1,13 @@
 """Rids an exported program of assertions, of changes in place, and of operators that a build cannot hold."""
 
+from typing import Any
+
 import torch
 from torch import fx
 from torch.export import ExportedProgram, default_decompositions
 from torch.export.graph_signature import OutputKind
 
-from cimc.capture.modes import BATCH_NORM, DROPOUT
-from cimc.capture.recurrences import STATES
+from cimc.capture.markers import ADAPTIVE_MAX_POOLS, MAX_POOL1D, is_marker
 from cimc.errors import CimcError
 from cimc.ir.operators import aten, base_name, is_allowed, name_of
 
@@ -17,6 +18,7 @@ _CHECKS = (
     "sym_constrain_range_for_size",
     "sym_constrain_range",
 )
+_CHANGED = {OutputKind.BUFFER_MUTATION: "buffer", OutputKind.PARAMETER_MUTATION: "parameter"}
 # Array layers write channels last, where a view may not exist.
 _RENAMED = {
     aten.view.default: aten.reshape.default,
@@ -25,6 +27,9 @@ _RENAMED = {
     aten.lift_fresh_copy.default: aten.clone.default,
     aten.contiguous.default: aten.clone.default,
     aten.detach_.default: aten.detach.default,
+    MAX_POOL1D: aten.max_pool1d.default,
+    ADAPTIVE_MAX_POOLS[2]: aten.adaptive_max_pool2d.default,
+    ADAPTIVE_MAX_POOLS[3]: aten.adaptive_max_pool3d.default,
 }
 
 
@@ -50,16 +55,14 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     if foreign := _foreign(program.graph):
         program.graph_module.recompile()
         table = default_decompositions()
-        program = program.run_decompositions(
-            {op: table[op] for op in list(table) if not is_allowed(op) and op not in _RENAMED}
-        )
+        program = program.run_decompositions({op: table[op] for op in list(table) if not _is_kept(op)})
         tidy(program.graph)
         foreign = _foreign(program.graph)
     for output in program.graph_signature.output_specs:
-        if output.kind == OutputKind.BUFFER_MUTATION:
+        if kind := _CHANGED.get(output.kind):
             changed = str(output.target).removeprefix("model.")
             raise CimcError(
-                f"the model changes its buffer {changed} as it runs", "pass such state in and return it instead"
+                f"the model changes its {kind} {changed} as it runs", "pass such state in and return it instead"
             )
     if foreign:
         raise CimcError(
@@ -72,9 +75,11 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def _foreign(graph: fx.Graph) -> list[fx.Node]:
-    calls = (node for node in graph.nodes if node.op == "call_function")
-    known = DROPOUT, BATCH_NORM, STATES, *_RENAMED
-    return [node for node in calls if not (is_allowed(node.target) or node.target in known)]
+    return [node for node in graph.nodes if node.op == "call_function" and not _is_kept(node.target)]
+
+
+def _is_kept(target: Any) -> bool:
+    return is_allowed(target) or is_marker(target) or target in _RENAMED
 
 
 def _changes_only_itself(node: fx.Node) -> bool:

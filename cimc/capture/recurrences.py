@@ -7,16 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from cimc.ops.recurrent import float_states, hidden_part
-
-_library = torch.library.Library("cimc", "FRAGMENT")
-_library.define("states(Tensor gates, Tensor state, Tensor weight, Tensor? bias, str cell) -> Tensor")
-_library.impl("states", float_states, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "cimc::states", lambda gates, state, *_: state.new_empty(gates.shape[0], *state.shape), lib=_library
-)
-STATES = torch.ops.cimc.states.default
+from cimc.capture.markers import STATES
+from cimc.ops.recurrent import hidden_part
 
 _CELLS = {
     form: cell
@@ -26,41 +20,62 @@ _CELLS = {
 
 
 class SplitRecurrences(TorchFunctionMode):
-    """Packed sequences, and LSTMs with projections, keep torch's own operator."""
+    """Packed sequences keep torch's own operator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._zeros = WeakIdKeyDictionary()  # among them, the state that a layer starts from if it is given none
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CELLS and len(args) == 9 and isinstance(args[3], bool):
-            _, _, weights, biased, layers, _, _, both_ways, _ = args
-            if len(weights) == layers * (1 + both_ways) * (2 + 2 * biased):
-                return _recurrent(_CELLS[func], *args)
-        return func(*args, **(kwargs or {}))
+            return self._recurrent(_CELLS[func], *args)
+        result = func(*args, **(kwargs or {}))
+        if func is torch.zeros:
+            self._zeros[result] = result._version
+        return result
 
-
-def _recurrent(
-    cell: str,
-    x: Tensor,
-    start: Any,
-    weights: list[Tensor],
-    biased: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    both_ways: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
-    start = torch.cat(list(start), -1) if cell == "lstm" else start
-    remaining, ends = iter(weights), list[Tensor]()
-    x = x.transpose(0, 1) if batch_first else x
-    for layer in range(layers):
-        x = functional.dropout(x, dropout, training) if layer else x
-        results = []
-        for backward in range(1 + both_ways):
-            of_input, of_hidden = next(remaining), next(remaining)
-            biases = (next(remaining), next(remaining)) if biased else (None, None)
-            gates = functional.linear(x, of_input, biases[0])
-            found = STATES(gates.flip(0) if backward else gates, start[len(ends)], of_hidden, biases[1], cell)
-            ends.append(found[-1])
-            results.append(hidden_part(cell, found.flip(0) if backward else found))
-        x = torch.cat(results, -1) if both_ways else results[0]
-    last = torch.stack(ends).chunk(1 + (cell == "lstm"), -1)
-    return x.transpose(0, 1) if batch_first else x, *last
+    def _recurrent(
+        self,
+        cell: str,
+        x: Tensor,
+        start: Any,
+        weights: list[Tensor],
+        biased: bool,
+        layers: int,
+        dropout: float,
+        training: bool,
+        both_ways: bool,
+        batch_first: bool,
+    ) -> tuple[Tensor, ...]:
+        directions = 2 if both_ways else 1
+        projected = len(weights) // (layers * directions) in (3, 5)
+        projected_start = None
+        if projected:
+            # The loop carries the hidden state before its projection, so a given one joins the first step's gates.
+            projected_start = None if self._zeros.get(start[0]) == start[0]._version else start[0]
+            start = torch.zeros_like(start[1]), start[1]
+        start = torch.cat(list(start), -1) if cell == "lstm" else start
+        remaining, last_hidden, last_states = iter(weights), list[Tensor](), list[Tensor]()
+        x = x.transpose(0, 1) if batch_first else x
+        for layer in range(layers):
+            x = functional.dropout(x, dropout, training) if layer else x
+            results = []
+            for backward in range(directions):
+                index = layer * directions + backward
+                input_weight, hidden_weight = next(remaining), next(remaining)
+                input_bias, hidden_bias = (next(remaining), next(remaining)) if biased else (None, None)
+                projection = next(remaining) if projected else None
+                gates = functional.linear(x, input_weight, input_bias)
+                gates = gates.flip(0) if backward else gates
+                if projected_start is not None:
+                    first_step = (torch.arange(gates.shape[0]) == 0).to(gates.dtype)[:, None, None]
+                    gates = gates + first_step * functional.linear(projected_start[index], hidden_weight)
+                states = STATES(gates, start[index], hidden_weight, hidden_bias, cell, projection)
+                hidden = hidden_part(cell, states)
+                hidden = hidden if projection is None else functional.linear(hidden, projection)
+                last_hidden.append(hidden[-1])
+                last_states.append(states[-1])
+                results.append(hidden.flip(0) if backward else hidden)
+            x = torch.cat(results, -1) if both_ways else results[0]
+        memory = [torch.stack(last_states).chunk(2, -1)[1]] if cell == "lstm" else []
+        return x.transpose(0, 1) if batch_first else x, torch.stack(last_hidden), *memory

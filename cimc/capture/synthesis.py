@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from cimc.capture.modes import BATCH_NORM
+from cimc.capture.gradients import gradients_everywhere
+from cimc.capture.markers import BATCH_NORM
 from cimc.ir.graph import Batch, Graph, first_input
 from cimc.ir.provenance import Calibration
 from cimc.progress import Track
@@ -79,5 +80,6 @@ def _mismatch(graph: Graph, inputs: Batch, norms: list[fx.Node]) -> Tensor:
                 ((seen - mean).square() / (var + floor) + ((spread + floor) / (var + floor)).log().square() / 4).mean()
             )
 
-    graph.run_nodes([inputs], observe=compare)
+    with gradients_everywhere(graph):
+        graph.run_nodes([inputs], observe=compare)
     return torch.stack(terms).add(1e-12).sqrt().sum()

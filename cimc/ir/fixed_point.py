@@ -10,6 +10,7 @@ from cimc.ir.operators import arguments, base_name
 from cimc.ir.values import commutes_with_rounding, rescale_of
 from cimc.ops.average import Average
 from cimc.ops.host import Dropout
+from cimc.ops.training_paths import Passthrough
 
 _SELECTING = {"slice", "select", "narrow", "chunk", "split", "split_with_sizes", "unbind", "expand", "repeat", "flip"}
 _SELECTING |= {"roll", "clone", "neg", "abs", "relu6", "amax", "cat", "stack", "add", "sub", "hardtanh"}
@@ -30,7 +31,7 @@ def keeps_grid(graph: Graph, node: fx.Node) -> bool:
         return all(float(arguments(node)[bound]).is_integer() for bound in ("min_val", "max_val"))
     if node.target is operator.getitem or name in _SELECTING or commutes_with_rounding(graph, node):
         return True
-    return bool(graph.op_of(node, Dropout) or graph.op_of(node, Average))
+    return bool(graph.op_of(node, Dropout) or graph.op_of(node, Passthrough) or graph.op_of(node, Average))
 
 
 class FixedPoint:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -62,11 +63,17 @@ class Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         return self.run_nodes([inputs])[0]
 
+    def with_training_outputs(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs of `forward`, and those that the model's own train mode returns."""
+        outputs, count = self.run_nodes([inputs], every_output=True)[0], len(self.fx.output_node().args[0])  # type: ignore[arg-type]
+        return outputs[:count], outputs[count:] or outputs
+
     def run_nodes(
         self,
         batches: Sequence[Batch],
         visit: Visitor | None = None,
         observe: Callable[[fx.Node, list[Any]], None] | None = None,
+        every_output: bool = False,
     ) -> list[list[Tensor]]:
         """Run node by node over all batches, so that an op can be calibrated on its whole input before it runs."""
         values: list[dict[fx.Node, Any]] = [{} for _ in batches]
@@ -95,7 +102,7 @@ class Graph(nn.Module):
                 kwargs = [dict(map_arg(node.kwargs, known.__getitem__)) for known in values]
                 if "device" in node.kwargs:
                     kwargs = [each | {"device": batch[0].device} for each, batch in zip(kwargs, batches, strict=True)]
-                results = [_on_host(node, each, named) for each, named in zip(args, kwargs, strict=True)]
+                results = [on_host(node, each, named) for each, named in zip(args, kwargs, strict=True)]
             if observe:
                 observe(node, results)
             for known, result in zip(values, results, strict=True):
@@ -104,7 +111,7 @@ class Graph(nn.Module):
                 unread[source] -= 1
                 for known in values if not unread[source] else ():
                     del known[source]
-        return [list(each[0]) for each in args]
+        return [list(chain(*each) if every_output else each[0]) for each in args]
 
     def _feeds_only_arrays(self, node: fx.Node) -> bool:
         """Whether a node ends in a rescale whose codes need never become real values."""
@@ -224,7 +231,7 @@ def all_outputs(graph: Graph, batches: Sequence[Batch]) -> Tensor:
     return torch.cat(outputs) if outputs else torch.zeros(0)
 
 
-def _on_host(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def on_host(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return node.target(*args, **kwargs)  # type: ignore[operator]
     except torch.OutOfMemoryError:

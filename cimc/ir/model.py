@@ -52,13 +52,17 @@ class CompiledModel(nn.Module):
             self._adopt_settings_of_rank_0()  # DistributedDataParallel has done the same for the tensors
         # The kernels are opaque to torch.compile, so it leaves the graph as it is and compiles what lies around it.
         run: Any = torch.compiler.disable(self.graph.forward) if torch.compiler.is_compiling() else self.graph
+        result = self.signature.result
+        if self.training and self.signature.training_result:
+            result = self.signature.training_result
+            run = torch.compiler.disable(lambda *inputs: self.graph.with_training_outputs(*inputs)[1])
         outputs = [each.contiguous() for each in run(*self.signature.flatten(args, kwargs))]
         first = next((index for index, each in enumerate(outputs) if each.requires_grad), None)
         if shared and first is not None:
             # DistributedDataParallel wants a gradient for every parameter, and QAT gives the steps and gains none.
             owners = *self.graph.every(Quantizer), *self.graph.every(Gains)
             outputs[first] = outputs[first] + 0 * sum(each.sum() for op in owners for each in op.parameters())
-        return self.signature.result.fill(iter(outputs))
+        return result.fill(iter(outputs))
 
     def agree_across_ranks(self) -> None:
         """Take rank 0's weights, steps, gains and widths. Every rank must call this."""

@@ -34,6 +34,10 @@ _COMPOSITE = frozenset(
     scaled_dot_product_attention silu softmax softplus split squeeze stack std sum sym_numel sym_size t to transpose
     tril triu type_as unbind unflatten unfold upsample_bicubic2d upsample_bilinear2d upsample_linear1d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var where zeros zeros_like
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d _weight_norm bernoulli bilinear cdist cumprod embedding_bag fractional_max_pool2d
+    fractional_max_pool3d max_unpool2d max_unpool3d median normal normal_functional rand_like randint randint_like
+    uniform
     """.split()  # noqa: SIM905
 )
 # These depend on strides, and array layers write channels last.

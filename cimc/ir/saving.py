@@ -14,6 +14,7 @@ from cimc.hardware.target import Target
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import lookup
+from cimc.ir.subgraphs import CustomGradient, TrainingOnly
 from cimc.ir.verification import faults
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
@@ -24,6 +25,7 @@ from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ops.rescale import Rescale
+from cimc.ops.training_paths import ByMode, Refusal, StopGradient, TrainingBranch, TrainingSize
 
 _OPS = (
     ArrayLayer,
@@ -38,6 +40,7 @@ _OPS = (
     Recurrence,
     Rescale,
     Spread,
+    *(ByMode, CustomGradient, Refusal, StopGradient, TrainingBranch, TrainingOnly, TrainingSize),
 )
 _KINDS: dict[str, Any] = {kind.kind: kind for kind in _OPS}
 

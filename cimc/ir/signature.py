@@ -101,6 +101,7 @@ class Signature(Record):
     result: Tree
     inputs: tuple[InputSpec, ...]
     macs: int  # multiplications for one sample, at the captured size
+    training_result: Tree | None = None  # where train mode returns other values than eval mode
     independent_rows: bool = True  # false where axis 0 is not the samples, as in a sequence-first LSTM
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:

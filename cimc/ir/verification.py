@@ -57,8 +57,10 @@ def faults(graph: Graph) -> Iterator[str]:
 
 
 def _suits_its_op(graph: Graph, node: fx.Node) -> bool:
-    needed = sum(each.default is each.empty for each in inspect.signature(graph.op(node).forward).parameters.values())
-    return len(node.args) == needed and all(isinstance(each, fx.Node) for each in node.args)
+    parameters = inspect.signature(graph.op(node).forward).parameters.values()
+    needed = sum(each.default is each.empty for each in parameters)
+    any_count = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return (any_count or len(node.args) == needed) and all(isinstance(each, fx.Node) for each in node.args)
 
 
 def _array_faults(layer: ArrayLayer, stage: Stage) -> Iterator[str]:

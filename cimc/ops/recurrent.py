@@ -9,7 +9,7 @@ that chain once a step.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -40,7 +40,10 @@ def states(cell: str, body: Body, gates: Tensor, state: Tensor) -> Tensor:
     return torch.stack(found)
 
 
-def float_states(gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, cell: str) -> Tensor:
+def float_states(
+    gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, cell: str, projection: Tensor | None = None
+) -> Tensor:
+    weight = weight if projection is None else weight @ projection
     return states(cell, [lambda hidden: functional.linear(hidden, weight, bias)], gates, state)
 
 
@@ -67,9 +70,10 @@ class HiddenStates(Op):
     cell: Cell
     weight: nn.Parameter
     bias: nn.Parameter | None
+    projection: nn.Parameter | None = field(default_factory=lambda: None)  # an LSTM's, which comes before `weight`
 
     def forward(self, gates: Tensor, state: Tensor) -> Tensor:
-        after = float_states(gates, state, self.weight, self.bias, self.cell)
+        after = float_states(gates, state, self.weight, self.bias, self.cell, self.projection)
         return hidden_part(self.cell, torch.cat([state[None], after[:-1]]))
 
 

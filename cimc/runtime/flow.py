@@ -46,6 +46,8 @@ class Flow:
             else:
                 self._results[layer_of_rescale[key]] = node.output[0], partial(run_layer, layer_of_rescale[key])
                 ready[node.output[0]] = stages[layer_of_rescale[key]] + 1
+        # A loop of several layers runs as a whole, in the place of its first.
+        schedule = [[key for key in stage if key in self._sources] for stage in schedule]
         self._steps: list[tuple[Segment, Sequence[str], set[str]]] = []
         needed = set(self.outputs)
         for nodes, layers in zip(hosted[::-1], [*schedule, []][::-1], strict=True):

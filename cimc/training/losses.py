@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.capture.gradients import check_trainable
 from cimc.data.batches import Data
 from cimc.errors import CimcError
-from cimc.ir.graph import Batch
+from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel
+from cimc.ir.subgraphs import training_parts_running
 from cimc.ops.devices import sent_to
 from cimc.training.labels import Wanted
 from cimc.training.metrics import choose_metric
@@ -28,6 +30,7 @@ def widened(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 class Objective:
     def __init__(self, model: CompiledModel, data: Data, recipe: Recipe, user_loss: UserLoss | None = None) -> None:
+        check_trainable(model.graph)
         self.model, self.recipe, self.user_loss = model, recipe, user_loss
         # The labels of a user's own loss may mean anything.
         self.metric = None if user_loss else choose_metric(model, data, WANTED[recipe.loss])
@@ -39,18 +42,34 @@ class Objective:
         with torch.no_grad():
             return widened(self.model.reference(*batch))
 
-    def __call__(self, outputs: Sequence[Tensor], labels: Tensor | None, teacher: Sequence[Tensor] | None) -> Tensor:
+    def outputs(self, graph: Graph, batch: Batch) -> tuple[list[Tensor], list[Tensor] | None]:
+        """The graph's outputs; and for the user's own loss those of train mode, where the model has others there."""
+        if not (self.user_loss and self.model.signature.training_result):
+            return widened(graph(*batch)), None
+        with training_parts_running(graph):
+            outputs, own_outputs = graph.with_training_outputs(*batch)
+        return widened(outputs), widened(own_outputs)
+
+    def __call__(
+        self,
+        outputs: Sequence[Tensor],
+        labels: Tensor | None,
+        teacher: Sequence[Tensor] | None,
+        own_outputs: Sequence[Tensor] | None = None,
+    ) -> Tensor:
         weight = self.recipe.distillation.weight if labels is not None or self.user_loss else 1
         if teacher is None or weight == 0:
-            return self._task(outputs, labels)
+            return self._task(own_outputs or outputs, labels)
         if weight == 1:
             return self._distilled(outputs, labels, teacher)
-        return (1 - weight) * self._task(outputs, labels) + weight * self._distilled(outputs, labels, teacher)
+        return (1 - weight) * self._task(own_outputs or outputs, labels) + weight * self._distilled(
+            outputs, labels, teacher
+        )
 
     def _task(self, outputs: Sequence[Tensor], labels: Tensor | None) -> Tensor:
         device = outputs[0].device
         if self.user_loss:
-            result = self.model.signature.result.fill(iter(outputs))
+            result = (self.model.signature.training_result or self.model.signature.result).fill(iter(outputs))
             return _checked(self.user_loss(result, None if labels is None else sent_to(device, labels)))
         if labels is None or self.metric is None:
             raise CimcError("the data has no labels to train the float model on", "add labels, or skip the float stage")

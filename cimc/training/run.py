@@ -17,7 +17,7 @@ from cimc.training import monitor, stages
 from cimc.training.closed_loop import KLLoop
 from cimc.training.feed import Feed
 from cimc.training.ledger import Ledger, Progress
-from cimc.training.losses import Objective, widened
+from cimc.training.losses import Objective
 from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
@@ -130,8 +130,8 @@ class Run:
 
         def forward() -> tuple[list[Tensor], Tensor]:
             with narrow_gradients(self.feed.device, self.recipe.precision):
-                outputs = graph(*batch)
-            return (outputs := widened(outputs)), self.objective(outputs, labels, teacher)
+                outputs, own_outputs = self.objective.outputs(graph, batch)
+            return outputs, self.objective(outputs, labels, teacher, own_outputs)
 
         on_chip, rgr = in_bat and graph.stage == Stage.FOLDED, self.recipe.rgr
         self.rgr.engage(not on_chip)

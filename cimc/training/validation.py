@@ -11,7 +11,7 @@ from cimc.ir.model import evaluating, programmed
 from cimc.ops import ranks
 from cimc.ops.randomness import forked_randomness, reseed
 from cimc.training.held_out import CHIPS
-from cimc.training.losses import Objective, widened
+from cimc.training.losses import Objective
 
 _LEAST_CHIPS = 4  # fewer batches than this are scored more than once
 _FIRST_CHIP = 2**32  # far from the seeds that `cimc eval` uses
@@ -75,9 +75,9 @@ class Validation:
         losses, sizes, terms, count = [], [], 0.0, 0
         for batch, labels in batches:
             batch, labels = tuple(tensor.to(graph.device) for tensor in batch), None if labels is None else labels.cpu()
-            outputs = widened(graph(*batch))
+            outputs, own_outputs = self.objective.outputs(graph, batch)
             teacher = None if by_labels else self.objective.teacher(batch, labels)
-            losses.append(self.objective(outputs, labels, teacher).item())
+            losses.append(self.objective(outputs, labels, teacher, own_outputs).item())
             sizes.append(samples_in(batch))
             if self.metric:
                 summed, counted = self.metric.summed(outputs, labels, teacher or ())

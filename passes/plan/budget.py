@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from cimc.analysis.costs import counts
+from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
 from cimc.hardware.target import LEAST_BITS, MOST_COUNT, code_range
 from cimc.ir.graph import Graph, Stage, first_input
@@ -163,7 +164,7 @@ def _harm(
                 (((values / step).round().clamp(low, high) * step - values) * grad).square().sum().item()
             )
 
-    with stand_ins(layers) as weights:
+    with gradients_everywhere(graph), stand_ins(layers) as weights:
         for batch in context.batches[:_BATCHES]:
             loss = task_loss([each for each in graph.run_nodes([batch], visit)[0] if each.requires_grad], None)
             if loss is None:

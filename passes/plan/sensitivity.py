@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
 from cimc.hardware.target import Widths
 from cimc.ir.graph import Graph, Stage
@@ -67,7 +68,7 @@ class Sensitivity(Pass):
 @torch.enable_grad()
 def _variance_ratios(graph: Graph, layers: list[Layer], context: Context) -> list[float]:
     variances = torch.zeros(len(layers), dtype=torch.float64)
-    with stand_ins(layers) as probes:
+    with gradients_everywhere(graph), stand_ins(layers) as probes:
         for batch, labels in zip(context.batches, context.labels, strict=True):
             loss = task_loss([each for each in graph(*batch) if each.requires_grad], labels)
             if probes and loss is not None:

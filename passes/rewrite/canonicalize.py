@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from cimc.capture.modes import BATCH_NORM, DROPOUT
-from cimc.capture.recurrences import STATES
+from cimc.capture.gradients import refuse_training
+from cimc.capture.markers import BATCH_NORM, DROPOUT, STATES
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph, Stage, first_input, samples_in
 from cimc.ir.operators import aten
@@ -15,7 +15,8 @@ from cimc.kernels.patches import Window
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.layer import Layer
 from cimc.ops.recurrent import HiddenStates, Recurrence
-from cimc.passes.rewrite.products import Constants, to_layer
+from cimc.passes.rewrite.products import to_layer
+from cimc.passes.rewrite.weights import Weights
 from cimc.pipeline.manager import Context, Pass
 
 
@@ -31,9 +32,9 @@ class Canonicalize(Pass):
     needs, leaves = Stage.CAPTURED, Stage.CANONICAL
 
     def run(self, graph: Graph, context: Context) -> None:
-        constants = Constants(graph)
+        constants = Weights(graph)
         for node in list(graph.fx.nodes):
-            if node.target is aten.clone.default or (node.target is DROPOUT and not node.args[1]):
+            if node.target is DROPOUT and not node.args[1]:
                 node.replace_all_uses_with(first_input(node))
             elif node.target is DROPOUT:
                 dropout = Dropout(node.meta["origin"] or "dropout", *node.args[1:])
@@ -52,13 +53,16 @@ class Canonicalize(Pass):
             else:
                 to_layer(graph, node, constants)
         graph.prune()
+        if cause := constants.untrainable():
+            hint = "freeze that parameter, or make the weight a plain one, as remove_parametrizations does"
+            refuse_training(graph, context.notes, cause, hint)
         graph.annotate(context.example)
         samples = samples_in(context.example)
         for node, layer in graph.calls(Layer):
             layer.macs = math.prod(node.meta["shape"]) * layer.rows // samples
 
 
-def _to_batch_norm(graph: Graph, node: fx.Node, constants: Constants) -> None:
+def _to_batch_norm(graph: Graph, node: fx.Node, constants: Weights) -> None:
     args: list[Any] = list(node.args)
     x, weight, bias, mean, var, momentum, eps, frozen = args
     if not all(each is None or each in constants for each in args[1:5]):
@@ -71,13 +75,23 @@ def _to_batch_norm(graph: Graph, node: fx.Node, constants: Constants) -> None:
     graph.replace(node, graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node))
 
 
-def _to_loop(graph: Graph, node: fx.Node, constants: Constants) -> None:
+def _to_loop(graph: Graph, node: fx.Node, constants: Weights) -> None:
     args: list[Any] = list(node.args)
-    gates, state, weight, bias, cell = args
+    gates, state, weight, bias, cell, projection = args
     origin = node.meta["origin"] or cell
-    if not all(each is None or each in constants for each in (weight, bias)):
+    if not all(each is None or each in constants for each in (weight, bias, projection)):
         raise CimcError(f"the recurrent weights of {origin} change from call to call", "remove any weight dropout")
-    parameters = constants.parameter(weight), constants.parameter(bias) if bias else None
-    hidden = graph.call(HiddenStates(origin, cell, *parameters), (gates, state), node, "hidden")
-    product = graph.call(Layer(constants.path(weight), *parameters, Window()), (hidden,), node)
-    graph.replace(node, graph.call(Recurrence(origin, cell), (product, gates, state), node))
+    parameter, mask = constants.masked(weight)
+    offsets = constants.parameter(bias) if bias else None
+    layers = [Layer(constants.path(weight).removesuffix("_orig"), parameter, offsets, Window(), mask=mask)]
+    if projection:
+        parameter, mask = constants.masked(projection)
+        layers.insert(0, Layer(constants.path(projection), parameter, None, Window(), mask=mask))
+    for layer in layers:
+        if layer.mask is not None:
+            layer.weight.data *= layer.mask  # `HiddenStates` reads the parameter alone
+    start = HiddenStates(origin, cell, layers[-1].weight, offsets, layers[0].weight if projection else None)
+    value = graph.call(start, (gates, state), node, "hidden")
+    for layer in layers:
+        value = graph.call(layer, (value,), node)
+    graph.replace(node, graph.call(Recurrence(origin, cell), (value, gates, state), node))

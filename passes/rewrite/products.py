@@ -4,53 +4,18 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.fx.node import map_arg
+from torch import fx
 
 from cimc.ir.graph import Graph, first_input
 from cimc.ir.operators import arguments, aten, base_name
 from cimc.kernels.patches import Window
 from cimc.ops.layer import Layer, Layout, Spread
+from cimc.passes.rewrite.weights import Weights
+
+_WEIGHT_SUFFIX = r"([._]weight(_orig|_[gv])?|\.parametrizations\.weight\.original\d*)$"
 
 
-class Constants:
-    """The nodes whose values follow from the model's tensors alone."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._nodes: set[fx.Node] = set()
-        self._parameters: dict[fx.Node, nn.Parameter] = {}
-        for node in graph.fx.nodes:
-            random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            # A marker for dropout or BatchNorm changes with the mode.
-            pure = node.op == "call_function" and not random and getattr(node.target, "namespace", "") != "cimc"
-            if node.op == "get_attr" or (pure and self._nodes.issuperset(node.all_input_nodes)):
-                self._nodes.add(node)
-
-    def __contains__(self, node: Any) -> bool:
-        return isinstance(node, fx.Node) and node in self._nodes
-
-    def value(self, node: Any) -> Any:
-        if node.op == "get_attr":
-            return getattr(self.graph.tensors, node.target)
-        return node.target(*map_arg(node.args, self.value), **map_arg(node.kwargs, self.value))
-
-    def parameter(self, node: Any) -> nn.Parameter:
-        """The user's own parameter, which keeps ties; or a new one, for a buffer or a computed weight."""
-        if node not in self._parameters:
-            value: Tensor = self.value(node)
-            own = isinstance(value, nn.Parameter)
-            self._parameters[node] = value if own else nn.Parameter(value.detach().clone(), value.requires_grad)  # type: ignore[assignment]
-        return self._parameters[node]
-
-    def path(self, node: Any) -> str:
-        """The user's name for the tensor that a constant comes from."""
-        while node.all_input_nodes:
-            node = first_input(node)
-        return node.meta.get("origin", "")
-
-
-def to_layer(graph: Graph, node: fx.Node, constants: Constants) -> None:
+def to_layer(graph: Graph, node: fx.Node, constants: Weights) -> None:
     """Replace a node by a layer, if it multiplies an activation by a fixed weight."""
     name = base_name(node.target)
     if node in constants or not name or node.meta.get("dtype") != torch.float32:
@@ -71,7 +36,7 @@ def to_layer(graph: Graph, node: fx.Node, constants: Constants) -> None:
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph, node: fx.Node, constants: Constants) -> None:
+    def __init__(self, graph: Graph, node: fx.Node, constants: Weights) -> None:
         self.graph, self.node, self.constants = graph, node, constants
 
     def is_matrix(self, node: Any) -> bool:
@@ -114,9 +79,10 @@ class _Rewrite:
         return self.host(aten.squeeze.dim, result, 0) if unbatched else result
 
     def layer(self, x: Any, weight: Any, bias: Any, window: Window, layout: Layout) -> fx.Node:
-        layer = Layer(self.name(weight), self.constants.parameter(weight), None, window, layout)
+        parameter, mask = self.constants.masked(weight)
+        layer = Layer(self.name(weight), parameter, None, window, layout, mask=mask)
         result = self.graph.call(layer, (x,), self.node)
-        if bias in self.constants and bias.meta["shape"] == (layer.columns,):
+        if bias in self.constants and bias.meta["shape"] == (layer.columns,) and self.constants.is_plain(bias):
             layer.bias = self.constants.parameter(bias)
         elif bias is not None:
             shaped = self.host(aten.reshape.default, bias, [-1] + [1] * layer.rank) if layer.rank else bias
@@ -128,7 +94,7 @@ class _Rewrite:
         origin = self.node.meta["origin"]
         if origin and re.search(r"\.(\w*Linear|\w*Conv\w*)'?>?$", self.node.meta["owner"]):
             return origin
-        return re.sub(r"[._]weight$", "", self.constants.path(weight)) or origin or self.node.name
+        return re.sub(_WEIGHT_SUFFIX, "", self.constants.path(weight)) or origin or self.node.name
 
 
 def _is_transpose(node: fx.Node) -> bool:

@@ -1,0 +1,143 @@
+"""One mode of a model, as torch exports it."""
+
+import inspect
+import random
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from cimc.capture import modes
+from cimc.capture.autograd import AutogradRecorder
+from cimc.capture.branches import Branches, own_line
+from cimc.capture.functional import tidy
+from cimc.capture.stand_ins import stand_ins
+from cimc.errors import CimcError, first_line
+from cimc.ir.signature import Tree
+from cimc.ir.tracing import quiet_tracing, traced
+
+
+class FlatCall(nn.Module):
+    """The user's call, over flat tensors."""
+
+    def __init__(self, model: nn.Module, positional: list[str], given: dict[str, Tree]) -> None:
+        super().__init__()
+        self.model, self.positional, self.given = model, positional, given
+
+    def forward(self, *tensors: Tensor) -> tuple[Tree, list[Tensor]]:
+        """The output's structure, and its tensors."""
+        remaining, outputs = iter(tensors), list[Tensor]()
+        values = {name: tree.fill(remaining) for name, tree in self.given.items()}
+        args = [values.pop(name) for name in self.positional]
+        with stand_ins():
+            result = self.model(*args, **values)
+        return Tree.of(result, outputs, "the model's output"), outputs
+
+
+@dataclass
+class Program:
+    """The program returns the model's outputs, and then the condition of each branch."""
+
+    exported: ExportedProgram
+    result: Tree
+    branches: list[tuple[str, bool]]  # the place of each, and the way that was traced
+    lost_gradients: list[tuple[str, str]]  # a cause and a hint for each thing that the gradients lack
+    drew_outside_torch: bool  # whether the call took random numbers from Python or NumPy
+
+
+@dataclass
+class _Findings:
+    """An object of its own, since torch undoes what a traced call does to a module's attributes."""
+
+    autograd: AutogradRecorder
+    branches: Branches | None
+    result: Tree | None = None
+    drew_outside_torch: bool = False
+
+
+class _Recorded(nn.Module):
+    def __init__(self, call: FlatCall, findings: _Findings) -> None:
+        super().__init__()
+        self.model, self.run, self.findings = call.model, call.forward, findings
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        findings, before = self.findings, _random_states()
+        findings.autograd.lost.clear()
+        branches = findings.branches.traced if findings.branches else []
+        branches.clear()
+        with findings.autograd.recording(), findings.branches or nullcontext():
+            findings.result, outputs = self.run(*tensors)
+            outputs = [findings.autograd.as_read(each) for each in outputs]
+        findings.drew_outside_torch = _random_states() != before
+        return *outputs, *(condition for _, _, condition in branches)
+
+
+def _random_states() -> tuple[object, ...]:
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position
+
+
+def eval_program(call: FlatCall, example: Sequence[Tensor]) -> Program:
+    return _program(call.eval(), example, None)
+
+
+def training_program(call: FlatCall, example: Sequence[Tensor]) -> Program:
+    """Unlike eval mode, which is deployed, train mode may branch on values: the compiled model checks the way."""
+    try:
+        return _program(call.train(), example, None)
+    except CimcError:
+        branches = _branches_taken(call, example)
+        if not branches.ways:
+            raise
+        return _program(call, example, branches)
+
+
+@torch.no_grad()
+def _branches_taken(call: FlatCall, example: Sequence[Tensor]) -> Branches:
+    branches, state = Branches(), {tensor: tensor.clone() for tensor in call.state_dict(keep_vars=True).values()}
+    try:
+        with branches:
+            call(*(each.clone() for each in example))
+    except Exception as error:  # the user's code may raise anything
+        raise CimcError(f"the model does not run{_blame(error)}: {first_line(error)}", "mend its train mode") from error
+    finally:
+        for tensor, before in state.items():
+            tensor.copy_(before)
+    branches.tracing = True
+    return branches
+
+
+def _program(call: FlatCall, example: Sequence[Tensor], branches: Branches | None) -> Program:
+    findings = _Findings(AutogradRecorder(trace_backward=True), branches)
+    try:
+        exported = _exported(_Recorded(call, findings), example)
+    except CimcError:
+        if not findings.autograd.functions:
+            raise
+        findings = _Findings(AutogradRecorder(trace_backward=False), branches)
+        exported = _exported(_Recorded(call, findings), example)
+    modes.mark(exported.graph, call.training)
+    result: Tree = findings.result  # type: ignore[assignment]
+    taken = [(place, way) for place, way, _ in branches.traced] if branches else []
+    return Program(exported, result, taken, findings.autograd.lost, findings.drew_outside_torch)
+
+
+def _exported(module: nn.Module, example: Sequence[Tensor]) -> ExportedProgram:
+    free = [[axis for axis, size in enumerate(each.shape) if size > 1] for each in example]
+    try:
+        with quiet_tracing():
+            program = traced(module, example, free)
+    except Exception as error:
+        hint = "a graph cannot branch on values or leave torch: use torch.where, or move that code out of forward"
+        raise CimcError(f"the model cannot be captured{_blame(error)}: {first_line(error)}", hint) from error
+    tidy(program.graph)
+    return program
+
+
+def _blame(error: Exception) -> str:
+    line = own_line(inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else [])
+    return f" at {line}" if line else ""
