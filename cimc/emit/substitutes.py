@@ -88,6 +88,12 @@ def _average(rank: int, x: Tensor, divisor_override: int | None, **given: Any) -
     )
 
 
+def _max_pool1d(x: Tensor, kernel_size: list, stride: list, padding: list, dilation: list, ceil_mode: bool) -> Tensor:
+    """Tracing the 1-D form would fix the length."""
+    sizes = [1, *kernel_size], [1, *(stride or kernel_size)], [0, *padding], [1, *dilation]
+    return torch.max_pool2d(x.unsqueeze(-2), *sizes, ceil_mode).squeeze(-2)
+
+
 def _attention(attn_mask: Tensor | None, **given: Any) -> Tensor:
     """A position that may attend to nothing, such as padding on the left, gives zeros."""
     result = aten.scaled_dot_product_attention.default(attn_mask=attn_mask, **given)
@@ -113,6 +119,7 @@ def _squeeze(x: Tensor) -> Tensor:
 _TABLE: dict[Any, Callable[..., Tensor]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.clamp.default: _clamp,
+    aten.max_pool1d.default: _max_pool1d,
     **{getattr(aten, f"adaptive_avg_pool{rank}d").default: _adaptive_average for rank in (1, 2, 3)},
     **{getattr(aten, f"_adaptive_avg_pool{rank}d").default: _adaptive_average for rank in (2, 3)},
     **{getattr(aten, f"avg_pool{rank}d").default: partial(_average, rank) for rank in (2, 3)},
