@@ -25,6 +25,7 @@ from cimc.data.batches import (
     pieces,
     split_call,
 )
+from cimc.data.checks import check_folder_classes, check_sample, input_statistics
 from cimc.data.dataset import Dataset
 from cimc.data.samples import has_independent_rows
 from cimc.errors import CimcError, suggest
@@ -52,6 +53,7 @@ def compile(
     print_after: str | Sequence[str] = (),
     stop_after: str | None = None,
     seed: int = 0,
+    new_task: bool = False,
     observers: Sequence[Observer] = (),
     track: Track = silently,
     **options: Any,
@@ -60,6 +62,7 @@ def compile(
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; without it, the first batch of
     `data` serves. `options` are those of `PassOptions`: weight_bits, input_bits, digital, layers and so on.
+    Data of a wrong scale or with shifted labels is refused, unless `new_task` says that it is new to the model.
     """
     if not isinstance(module, nn.Module):
         raise CimcError(f"cimc.compile takes an nn.Module, not a {type(module).__name__}", "load the model first")
@@ -91,6 +94,10 @@ def compile(
         captured = replace(captured, signature=captured.signature.model_copy(update={"independent_rows": independent}))
         torch.default_generator.manual_seed(seed)  # whatever the data's loader has drawn
         sample = _guess(captured, provenance, track) if data is None else calibration_batches(data, captured.signature)
+        if data is not None and not new_task:
+            check_folder_classes(captured.graph, captured.signature, data)
+            check_sample(captured.graph, captured.signature, sample, provenance.preprocessing.normalization, {})
+        provenance.input_statistics = {} if data is None else input_statistics(captured.signature, sample)
         batches = [tuple(each.cpu().clone() for each in batch) for batch, _ in sample]
         context = Context(
             captured.example,

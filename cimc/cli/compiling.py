@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from cimc.cli.display import Json, show_json, show_table, working
+from cimc.cli.running import NewTask
 
 _CALIBRATIONS = {
     "data": "your data",
@@ -53,6 +54,7 @@ def compile_command(
     print_after: Annotated[list[str] | None, Option(help="Print the IR after this pass.")] = None,
     stop_after: Annotated[str | None, Option(help="Stop after this pass, and write no build.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
+    new_task: NewTask = False,
     force: Annotated[bool, Option("--force", help="Replace a trained build, or one with an unfinished run.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -99,6 +101,7 @@ def compile_command(
                 dump_dir=dump_dir,
                 stop_after=stop_after,
                 seed=seed,
+                new_task=new_task,
                 observers=[timer, reproducer, Printer(print_after or (), texts.append)],
                 track=track,
             )

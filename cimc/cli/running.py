@@ -16,6 +16,9 @@ Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not
 MetricName = Annotated[
     Literal["auto", "accuracy", "mse"], Option("--metric", help="Read the labels as classes, or as values to match.")
 ]
+NewTask = Annotated[
+    bool, Option("--new-task", help="The data is new to the float model, so do not check the one against the other.")
+]
 Engine = Literal["torch", "runtime", "onnx"]
 
 

@@ -27,6 +27,7 @@ class Dataset:
     labels: np.ndarray | None
     specs: tuple[InputSpec, ...]
     preprocessing: Preprocessing
+    ordered_folders: int = 0  # how many subfolders there were, if the labels are their places in sorted order
 
     def __len__(self) -> int:
         return len(self.inputs[self.specs[0].name])
@@ -76,15 +77,16 @@ def load_data(paths: Sequence[Path], specs: Sequence[InputSpec] | None, preproce
         # Folders share one numbering of their classes, and texts one padded length, so each kind is read together.
         if path in pictures[1:] or path in texts[1:]:
             continue
+        ordered_folders = 0
         if path in pictures:
-            inputs, labels = read_pictures(pictures, specs, preprocessing)
+            inputs, labels, ordered_folders = read_pictures(pictures, specs, preprocessing)
         elif path in texts:
             inputs, labels = read_texts(texts, specs, preprocessing)
         else:
             with _naming(path):
                 inputs, labels = read_arrays(path, specs)
         with _naming(path):
-            parts[path] = make_dataset(inputs, labels, specs, preprocessing)
+            parts[path] = replace(make_dataset(inputs, labels, specs, preprocessing), ordered_folders=ordered_folders)
         specs = parts[path].specs
     return _join(parts)
 
@@ -191,4 +193,7 @@ def _join(parts: dict[Path, Dataset]) -> Dataset:
             arrays = [first.preprocessing.prepare(array, _any_count(spec)) for array in arrays]
         inputs[spec.name] = joined(arrays)
     labels = [part.labels for part in parts.values() if part.labels is not None]
-    return Dataset(inputs, np.concatenate(labels) if labels else None, first.specs, first.preprocessing)
+    ordered_folders = max(part.ordered_folders for part in parts.values())
+    return replace(
+        first, inputs=inputs, labels=np.concatenate(labels) if labels else None, ordered_folders=ordered_folders
+    )

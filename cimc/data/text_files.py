@@ -1,20 +1,22 @@
 """Text files as token numbers, through the tokenizer that came with the model."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cimc.data.processors import load_tokenizer
 from cimc.data.text_tables import Row, read_rows
-from cimc.errors import CimcError, first_line, suggest
+from cimc.errors import CimcError, suggest
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec
 from cimc.settings import read_text
 
 TEXT_SUFFIXES = (".tsv", ".csv", ".txt")
 DEFAULT_LENGTH = 128  # tokens
-_ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_FIELDS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def read_texts(
@@ -32,9 +34,9 @@ def read_texts(
         names = ["input_ids"] if settings.next_token else ["input_ids", "attention_mask"]
         specs = [InputSpec(name=name, dtype="int64", shape=(1, length)) for name in names]
     # A single input is the token numbers, whatever it is called.
-    fields = ["ids"] if len(specs) == 1 else [_ENCODING_FIELDS.get(spec.name, "") for spec in specs]
+    fields = ["input_ids"] if len(specs) == 1 else [spec.name for spec in specs]
     for spec, field in zip(specs, fields, strict=True):
-        if not field or len(spec.shape) != 2 or np.dtype(spec.dtype).kind == "f":
+        if field not in _FIELDS or len(spec.shape) != 2 or np.dtype(spec.dtype).kind == "f":
             raise CimcError(
                 f"{paths[0]} is text, which cannot fill input {spec.name} ({spec.dtype} {spec.pattern()})",
                 "compile with --input-shape input_ids=1,128:int64, or save the inputs as an .npz file",
@@ -42,35 +44,34 @@ def read_texts(
     tokenizer = load_tokenizer(settings)
     if settings.next_token:
         ids, labels = windows(list(map(_running_text, paths)), tokenizer, specs[0].shape[1], paths[0])
-        columns = {"ids": ids, "attention_mask": np.ones_like(ids), "type_ids": np.zeros_like(ids)}
+        columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return {spec.name: columns[field] for spec, field in zip(specs, fields, strict=True)}, labels
 
     rows = [row for path in paths for row in read_rows(path)]
     least, greatest = specs[0].free.get(1, (specs[0].shape[1],) * 2)
-    if limits := [limit for limit in (greatest, settings.max_length) if limit]:
-        tokenizer.enable_truncation(min(limits))
-    encodings = tokenizer.encode_batch([row.texts if len(row.texts) == 2 else row.texts[0] for row in rows])
-    length = max(least, *map(len, encodings))
-    inputs = {}
-    for spec, field in zip(specs, fields, strict=True):
-        inputs[spec.name] = np.full((len(rows), length), settings.pad_id if field == "ids" else 0, np.int32)
-        for padded, encoding in zip(inputs[spec.name], encodings, strict=True):
-            padded[: len(encoding)] = getattr(encoding, field)
+    limit = min((limit for limit in (greatest, settings.max_length) if limit), default=None)
+    columns = _padded(tokenizer, [row.texts for row in rows], least, limit)
+    inputs = {spec.name: columns[field] for spec, field in zip(specs, fields, strict=True)}
     return inputs, _labels(rows, preprocessing.classes)
 
 
-def load_tokenizer(settings: Any) -> Any:
-    try:
-        import tokenizers
-    except ImportError:
-        raise CimcError("reading text needs the tokenizers package", "pip install 'transformers>=5'") from None
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(settings.definition)
-    except Exception as error:  # it has no error of its own
-        raise CimcError(f"the model's tokenizer cannot be read: {first_line(error)}", "upgrade tokenizers") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+def _padded(tokenizer: Any, texts: list[tuple[str, ...]], least: int, limit: int | None) -> dict[str, np.ndarray]:
+    """Texts or pairs of them, cut at `limit` tokens, and padded to the longest and to at least `least`."""
+    encoded: dict[str, list[list[int]]] = {field: [] for field in _FIELDS}
+    for _, alike in groupby(texts, len):
+        encoding = tokenizer(
+            *map(list, zip(*alike, strict=True)),
+            truncation=limit is not None,
+            max_length=limit,
+            return_attention_mask=True,
+            return_token_type_ids=True,
+            verbose=False,
+        )
+        for field in _FIELDS:
+            encoded[field] += encoding[field]
+    length = max(least, *map(len, encoded["input_ids"]))
+    padded = tokenizer.pad(encoded, padding="max_length", max_length=length, return_attention_mask=True, verbose=False)
+    return {field: np.array(padded[field], np.int32) for field in _FIELDS}
 
 
 def _running_text(path: Path) -> str:
@@ -81,7 +82,7 @@ def _running_text(path: Path) -> str:
 
 def windows(texts: list[str], tokenizer: Any, length: int, path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The texts joined and cut into windows of tokens, and each token's successor."""
-    stream = np.concatenate([np.array(encoding.ids, np.int32) for encoding in tokenizer.encode_batch(texts)])
+    stream = np.concatenate([np.array(ids, np.int32) for ids in tokenizer(texts, verbose=False)["input_ids"]])
     if len(stream) <= length:
         raise CimcError(
             f"{path} has {len(stream)} tokens, and one window needs {length + 1}",

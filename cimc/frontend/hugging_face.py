@@ -1,7 +1,6 @@
 """Models in the Hugging Face layout, with their image processor or tokenizer. Remote code is never run."""
 
 import inspect
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from cimc.data.text_files import DEFAULT_LENGTH
+from cimc.data.processors import import_transformers
 from cimc.errors import CimcError, first_line
+from cimc.frontend.hugging_face_inputs import describe_inputs
 from cimc.frontend.loaded_model import LoadedModel
 from cimc.frontend.timm_backbones import without_timm
-from cimc.inputs.preprocessing import Normalization, Preprocessing, Resize, Tokenizer
-from cimc.inputs.specs import InputSpec
 
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
 _EXPORT_IT = "if you trust the model, load it yourself and save it with torch.export.save"
 
 
@@ -27,18 +24,15 @@ def load_hugging_face(source: str) -> LoadedModel:
     folder = Path(source)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise CimcError(f"{source} is a folder without config.json", "give a model file, or what save_pretrained wrote")
-    try:
-        import transformers
-    except ImportError:
-        raise CimcError(
-            f"{source} needs transformers, which is not installed", "pip install 'transformers>=5'"
-        ) from None
+    transformers = import_transformers(source)
     try:
         with _quiet(transformers.utils.logging):
             model = _load_weights(transformers, source)
-            inputs, preprocessing = _describe_inputs(transformers, source, model)
+            inputs, preprocessing = describe_inputs(transformers, source, model)
     except CimcError:
         raise
+    except ImportError as error:
+        raise CimcError(f"cannot load {source}: {first_line(error)}", "install that package") from None
     except Exception as error:  # the hub, the file readers and the model classes each have errors of their own
         hint = (
             "save the model again" if folder.is_dir() else "check the name and the connection, or give a local folder"
@@ -80,6 +74,10 @@ def _load_weights(transformers: Any, source: str) -> Any:
     if "quantization_config" in fields:
         raise CimcError(f"{source} is already quantized", "give the float model that it was made from")
     name = (fields.get("architectures") or ["AutoModel"])[0]
+    if fields.get("model_type") == "timm_wrapper":  # timm's files name no class
+        if not transformers.utils.is_timm_available():
+            raise CimcError(f"{source} needs timm, which is not installed", "pip install timm")
+        name = "TimmWrapperForImageClassification" if fields.get("num_classes") and name == "AutoModel" else name
     model_class: Any = getattr(transformers, name, None)
     built_in = inspect.isclass(model_class) and issubclass(model_class, transformers.PreTrainedModel)
     if not (built_in or name == "AutoModel") or (
@@ -98,93 +96,3 @@ def _load_weights(transformers: Any, source: str) -> Any:
             "name the right class under architectures in config.json, or save the trained model again",
         )
     return model
-
-
-def _describe_inputs(transformers: Any, source: str, model: Any) -> tuple[tuple[InputSpec, ...] | None, Preprocessing]:
-    def find(file: str) -> str | None:
-        return transformers.utils.cached_file(source, file, _raise_exceptions_for_missing_entries=False)
-
-    config, kind = model.config, type(model).__name__
-    classes: tuple[str, ...] = ()
-    if kind.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1:
-        classes = tuple(str(config.id2label[number]) for number in sorted(config.id2label))
-
-    if model.main_input_name == "pixel_values":
-        file = find("preprocessor_config.json")
-        processor = json.loads(Path(file).read_text(encoding="utf-8-sig")) if file else None
-        resize = _resize(processor) if processor else None
-        size = resize.crop if resize else getattr(config, "image_size", None)
-        preprocessing = Preprocessing(
-            normalization=_normalization(processor) if processor else None, resize=resize, classes=classes
-        )
-        if size is None:
-            return None, preprocessing
-        shape = (1, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-        return (InputSpec(name="pixel_values", shape=shape),), preprocessing
-
-    if model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):  # Whisper's 30 seconds
-        sound = InputSpec(name="input_features", shape=(1, config.num_mel_bins, 2 * config.max_source_positions))
-        tokens = InputSpec(name="decoder_input_ids", dtype="int64", shape=(1, 16))
-        return (sound, tokens) if config.is_encoder_decoder and not classes else (sound,), Preprocessing(
-            classes=classes
-        )
-    if model.main_input_name != "input_ids":
-        return None, Preprocessing(classes=classes)
-    limit = getattr(config, "max_position_embeddings", None)
-    next_token = kind.endswith(("ForCausalLM", "LMHeadModel"))
-    tokenizer = None
-    if any(map(find, _TOKENIZER_FILES)):  # without them, AutoTokenizer makes up an empty vocabulary
-        loaded = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        limit = min(limit or sys.maxsize, loaded.model_max_length)
-        if hasattr(loaded, "backend_tokenizer"):
-            pad_ids = (loaded.pad_token_id, getattr(config, "pad_token_id", None), 0)
-            tokenizer = Tokenizer(
-                definition=loaded.backend_tokenizer.to_str(),
-                pad_id=next(pad_id for pad_id in pad_ids if pad_id is not None),
-                max_length=limit if 0 < limit < sys.maxsize else None,
-                next_token=next_token,
-            )
-    preprocessing = Preprocessing(tokenizer=tokenizer, classes=classes)
-    names = ["input_ids"] if next_token else ["input_ids", "attention_mask"]
-    if getattr(config, "type_vocab_size", 0) > 1 and not next_token:
-        names.append("token_type_ids")
-    if getattr(config, "is_encoder_decoder", False) and not classes:
-        names.append("decoder_input_ids")
-    length = limit if limit and 0 < limit < DEFAULT_LENGTH else DEFAULT_LENGTH
-    taken = inspect.signature(model.forward).parameters
-    return tuple(
-        InputSpec(name=name, dtype="int64", shape=(1, length)) for name in names if name in taken
-    ), preprocessing
-
-
-def _normalization(processor: dict[str, Any]) -> Normalization | None:
-    divisor = round(1 / processor.get("rescale_factor", 1 / 255), 6) if processor.get("do_rescale", True) else 1.0
-    if not processor.get("do_normalize", True):
-        return Normalization(divisor=divisor)
-    if processor.get("image_mean") is None or processor.get("image_std") is None or processor.get("rescale_offset"):
-        return None
-    mean, std = (
-        value if isinstance(value, list) else [value] for value in map(processor.get, ("image_mean", "image_std"))
-    )
-    return Normalization.model_validate({"divisor": divisor, "mean": mean, "std": std})
-
-
-def _resize(processor: dict[str, Any]) -> Resize | None:
-    def read(size: Any) -> Any:
-        if isinstance(size, dict):
-            return (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
-        return tuple(size) if isinstance(size, list) else size
-
-    def square(size: Any) -> tuple[int, int]:
-        return (size, size) if isinstance(size, int) else size
-
-    size = read(processor.get("size"))
-    resample = processor.get("resample", 2)
-    if size is None or not processor.get("do_resize", True):
-        return None
-    if processor.get("crop_pct") and isinstance(size, int) and size < 384:  # ConvNeXt's rule, which ResNet shares
-        return Resize(size=int(size / processor["crop_pct"]), crop=square(size), resample=resample)
-    if processor.get("do_center_crop") and processor.get("crop_size"):
-        return Resize(size=size, crop=square(read(processor["crop_size"])), resample=resample)
-    keeps_aspect = isinstance(processor["size"], dict) and not processor.get("crop_pct")
-    return Resize(size=size if keeps_aspect else square(size), crop=square(size), resample=resample)

@@ -1,9 +1,10 @@
 """How a user's data becomes what the model takes. A build stores this, and the runtime uses it without torch."""
 
 import math
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
+from pydantic import Field
 
 from cimc.errors import CimcError
 from cimc.inputs.specs import InputSpec
@@ -18,6 +19,7 @@ class Normalization(Record):
     divisor: float = 255.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    order: tuple[int, ...] = ()  # the picture's channel for each of the model's, such as (2, 1, 0) for BGR
 
     def apply(self, pixels: np.ndarray, name: str) -> np.ndarray:
         """Normalise a batch whose channels come first."""
@@ -31,16 +33,25 @@ class Normalization(Record):
                 f"input {name} holds integers from {pixels.min()} to {pixels.max()}, which are not 8-bit pixels",
                 "scale the data yourself and save it as float32",
             )
-        count = max(len(self.mean), len(self.std))
+        count = max(len(self.mean), len(self.std), len(self.order))
         channels = pixels.shape[1] if pixels.ndim > 2 else 1
         if count not in (1, channels):
             raise CimcError(
                 f"the normalisation has {count} channels, and input {name} has {channels}",
                 "give --normalize one MEAN:STD pair, or one value for each channel",
             )
-        by_channel = (-1,) + (1,) * (pixels.ndim - 2)
-        mean, std = (np.array(values, np.float32).reshape(by_channel) for values in (self.mean, self.std))
+        mean, std = self._by_channel(pixels.ndim)
+        pixels = pixels[:, list(self.order)] if self.order else pixels
         return (pixels.astype(np.float32) / np.float32(self.divisor) - mean) / std
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        """The 8-bit pixels of a normalised batch."""
+        mean, std = self._by_channel(values.ndim)
+        pixels = np.rint((values * std + mean) * self.divisor).clip(0, 255).astype(np.uint8)
+        return pixels[:, np.argsort(self.order)] if self.order else pixels
+
+    def _by_channel(self, axes: int) -> list[np.ndarray]:
+        return [np.array(values, np.float32).reshape(-1, *[1] * (axes - 2)) for values in (self.mean, self.std)]
 
     def refuse_raw_pixels(self, values: np.ndarray, name: str) -> None:
         """Floats are used as they are, so they must not be what this would still have to scale."""
@@ -53,17 +64,29 @@ class Normalization(Record):
 
 
 class Resize(Record):
-    """How a picture file is scaled before its centre is cropped. Sizes are in pixels, height first."""
+    """How a build of format 1 scales a picture file before it crops the centre. Sizes are in pixels, height first."""
 
     size: int | tuple[int, int]  # one number is the shorter side, with the aspect ratio kept
     crop: tuple[int, int]
     resample: int = 2  # Pillow's filter number: 2 is bilinear, 3 bicubic
 
 
-class Tokenizer(Record):
-    """How text becomes token numbers."""
+class ImageProcessor(Record):
+    """A transformers image processor, which makes the model's input from a picture file."""
 
-    definition: str  # the text of tokenizer.json
+    kind: str  # its class in transformers
+    settings: str  # its arguments, as JSON
+    normalization: Normalization | None = None  # what it does to single pixels
+
+
+class Tokenizer(Record):
+    """A transformers tokenizer, which turns text into token numbers."""
+
+    # What `save_pretrained` writes, by file name; SentencePiece's models in base64.
+    files: dict[Annotated[str, Field(pattern=r"^[\w-][\w.-]*\.(json|txt|codes|model|spm)$")], str] = Field(
+        default_factory=dict
+    )
+    definition: str = ""  # a build of format 1 has only this, the text of tokenizer.json
     pad_id: int = 0
     max_length: int | None = None
     next_token: bool = False  # a language model: texts are joined, cut into windows and labelled with the next token
@@ -74,6 +97,7 @@ class Preprocessing(Record):
 
     normalization: Normalization | None = None
     resize: Resize | None = None
+    processor: ImageProcessor | None = None
     tokenizer: Tokenizer | None = None
     classes: tuple[str, ...] = ()  # names, in the order of the model's outputs
 

@@ -43,6 +43,18 @@ class InputSpec(Record):
                 raise CimcError(f"{given}, and axis {axis} must be {sizes}", "compile the model for this shape")
 
 
+class InputStatistics(Record):
+    """Of all the values in a sample of one input."""
+
+    mean: float
+    std: float
+    least: float
+    greatest: float
+
+    def __str__(self) -> str:
+        return f"values from {self.least:.3g} to {self.greatest:.3g} (mean {self.mean:.2g}, deviation {self.std:.2g})"
+
+
 def check_guess(guessed_scales: Mapping[str, float], inputs: Mapping[str, np.ndarray]) -> None:
     """Refuse real inputs that lie far from those that calibration had to make up."""
     for name, guess in guessed_scales.items():

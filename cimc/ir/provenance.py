@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from cimc.inputs.preprocessing import Preprocessing
+from cimc.inputs.specs import InputStatistics
 
 Calibration = Literal["data", "sample", "batchnorm", "normal"]
 
@@ -18,6 +19,7 @@ class Provenance(BaseModel):
     backend: str
     calibration: Calibration = "data"
     guessed_scales: dict[str, float] = {}  # the root mean square of each float input, while calibration is a guess
+    input_statistics: dict[str, InputStatistics] = {}  # of each float input, in the real data of its calibration
     preprocessing: Preprocessing = Preprocessing()
     passes: dict[str, str] = {}  # those that ran, each with the IR that it left
     diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from cimc.api.engines import Run
 from cimc.data.dataset import Dataset, make_dataset
-from cimc.data.text_files import load_tokenizer, windows
+from cimc.data.processors import load_tokenizer
+from cimc.data.text_files import windows
 from cimc.errors import CimcError
 from cimc.settings import read_text
 from cimc.zoo.tasks.datasets import find
@@ -28,6 +29,8 @@ class Language(Pretrained):
     def __init__(self, folders: Sequence[Path]) -> None:
         folder = find("wikitext2", folders)
         self.open()
+        if self.preprocessing.tokenizer is None:
+            raise CimcError(f"{self.repository} came without its tokenizer", "check the connection")
         self.tokenizer = load_tokenizer(self.preprocessing.tokenizer)
         self.train = self._split(folder, "valid")
         self.test = self._split(folder, "test")
@@ -51,7 +54,7 @@ class Language(Pretrained):
 
     def example(self, run: Run) -> str:
         """The likeliest token each time, of those not yet used."""
-        ids = self.tokenizer.encode(_PROMPT).ids
+        ids = self.tokenizer.encode(_PROMPT)
         for _ in range(_NEW_TOKENS):
             scores = run((torch.tensor([ids]),))[0][0, -1]
             ids.append(int(scores.index_fill(0, torch.tensor(ids), -math.inf).argmax()))

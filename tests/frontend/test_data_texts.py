@@ -13,7 +13,8 @@ from cimc.torch_files.file_kinds import identify
 
 def preprocessing(classes=("negative", "positive"), **settings):
     tokenizers = pytest.importorskip("tokenizers")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "good": 1, "bad": 2, "film": 3}, "?"))
+    pytest.importorskip("transformers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "good": 1, "bad": 2, "film": 3, "_": 9}, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return Preprocessing(tokenizer=Tokenizer(definition=tokenizer.to_str(), pad_id=9, **settings), classes=classes)
 
@@ -105,6 +106,6 @@ def test_text_that_does_not_suit_the_model(tmp_path, monkeypatch):
         load_data([file], None, preprocessing(next_token=True))
     with pytest.raises(CimcError, match="other files do"):
         load_data([file, write(tmp_path, "b.csv", "text,label\nbad,0")], None, known)
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(CimcError, match="pip install 'transformers"):
         load_data([file], None, known)

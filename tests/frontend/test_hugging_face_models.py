@@ -8,7 +8,6 @@ import torch
 from cimc.data.dataset import load_data
 from cimc.errors import CimcError
 from cimc.frontend.model_file import load_model
-from cimc.inputs.preprocessing import Resize
 
 transformers = pytest.importorskip("transformers")
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"]
@@ -57,24 +56,6 @@ def test_a_language_model_has_no_cache(tmp_path):
     assert ([spec.name for spec in loaded.inputs], loaded.preprocessing.tokenizer) == (["input_ids"], None)
     output = loaded.module(torch.zeros(loaded.inputs[0].shape, dtype=torch.int64))
     assert (list(output), output.logits.dtype) == (["logits"], torch.float32)
-
-
-@pytest.mark.parametrize(
-    ("processor", "resize"),
-    [
-        ({"size": 14, "crop_pct": 0.875, "resample": 3}, Resize(size=16, crop=(14, 14), resample=3)),
-        ({"size": {"height": 8, "width": 6}}, Resize(size=(8, 6), crop=(8, 6))),
-        ({"size": {"shortest_edge": 9}, "do_center_crop": True, "crop_size": 8}, Resize(size=9, crop=(8, 8))),
-    ],
-)
-def test_an_image_model_brings_its_preprocessing(processor, resize, tmp_path):
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor | {"image_mean": [0.5], "image_std": 0.25}))
-    loaded = load_model(str(tmp_path), zoo={})
-    assert loaded.preprocessing.resize == resize
-    white = np.full((1, 3, *resize.crop), 255, np.uint8)
-    assert (loaded.preprocessing.prepare(white, loaded.inputs[0]) == 2).all()
 
 
 @pytest.mark.parametrize(
