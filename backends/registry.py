@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 from cimc.backends.base import Backend
 from cimc.backends.digital import DigitalBackend
@@ -62,13 +63,27 @@ def read_target(path: Path) -> Target:
     return _from_file(path).target
 
 
+def laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A target's values with some changed. A new device model replaces the base's account of programming errors.
+
+    Programming noise that `changes` give beside the model still comes on top of it.
+    """
+    device = changes.get("device")
+    if isinstance(device, dict) and "model" in device and "device" in base:
+        if device["model"] != base["device"]["model"]:
+            base = merged(base, {"device": {"table": [], "parameters": []}})
+        if device["model"] != "ideal":
+            base = merged(base, {"noise": {"programming": 0.0}})
+    return merged(base, changes)
+
+
 def _from_file(path: Path) -> Backend:
     values = {"name": path.stem} | read_toml(path)
     if isinstance(device := values.get("device"), dict) and isinstance(device.get("table"), str):
         device |= {"model": device.get("model", "table"), "table": read_error_table(path.parent / device["table"])}
     base = _named(str(values.pop("base"))) if "base" in values else None
     target = target_from(
-        merged(base.target.model_dump(mode="json", exclude={"description"}), values) if base else values, str(path)
+        laid_over(base.target.model_dump(mode="json", exclude={"description"}), values) if base else values, str(path)
     )
     if isinstance(target, AnalogTarget):
         device_model(target.device.model)

@@ -102,6 +102,14 @@ def check_inputs(model: CompiledModel, batch: Batch) -> None:
     check_guess(model.provenance.guessed_scales, _named(model, batch))
 
 
+def sample_outputs(model: CompiledModel, data: Dataset) -> dict[str, np.ndarray]:
+    """The float model's outputs for the first samples, by name: they have the types and ranks of any run's."""
+    batch, _ = data.batch(np.arange(model.signature.inputs[0].shape[0]) % len(data))
+    with evaluating(model.reference):
+        outputs = on_graph(model, model.reference)(batch)
+    return {name: output.numpy() for name, output in zip(model.signature.output_names(), outputs, strict=True)}
+
+
 def outputs_for(
     model: CompiledModel, data: Dataset, name: EngineName, folder: Path | None, seed: int | None, track: Track
 ) -> dict[str, np.ndarray]:

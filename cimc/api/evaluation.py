@@ -8,11 +8,14 @@ from typing import Any
 from cimc.analysis.diagnosis import diagnose
 from cimc.api import engines
 from cimc.data.batches import Data, Labelled, batch_size, batches_of, calibration_batches, first_of
+from cimc.data.checks import check_folder_classes
 from cimc.data.dataset import Dataset
+from cimc.data.splits import set_aside
 from cimc.errors import CimcError, suggest
 from cimc.hardware.target import AnalogTarget, age_in_seconds
 from cimc.ir.graph import Batch
 from cimc.ir.model import CompiledModel, check_compiled, evaluating
+from cimc.kernels.devices import check_age
 from cimc.ops.randomness import own_randomness
 from cimc.ops.ranks import shared_out
 from cimc.progress import Track, silently
@@ -32,34 +35,57 @@ def evaluate(
     seed: int = 0,
     build: str | Path | None = None,
     track: Track = silently,
-    calibrate_chip: Data | None = None,
+    calibrate_chip: Data | bool | None = None,
     age: str | float | None = None,
     metric: str = "auto",
 ) -> dict[str, Any]:
-    """The metric in float, without noise, and on `trials` chips, `age` after their programming.
+    """Score a compiled model in float, without noise, and on freshly programmed noisy chips.
 
-    Classes give accuracy or perplexity, and other labels the mean squared error, unless `metric` is "accuracy" or
-    "mse". Without labels the score is against the float model. Where there is no noise to draw, `trials` is 0 and
-    `mean` is the noise-free score. The `runtime` and `onnx` engines run the files in `build`. With `calibrate_chip`,
-    the runtime corrects each noisy chip's offsets on a sample of those inputs.
+    Args:
+        model: What `cimc.compile` or `cimc.load` returned.
+        data: What `cimc.read_data` returned, or an iterable of inputs or of (inputs, labels). Without labels, the
+            scores are against the float model's outputs.
+        trials: How many noisy chips to score on.
+        engine: "torch" runs the model itself; "runtime" and "onnx" run the files in `build`. ONNX has no noise.
+        seed: Of the first chip; each further chip takes the next.
+        build: The folder that the model was exported to.
+        track: Wraps each loop over batches, to show progress.
+        calibrate_chip: Inputs on which the runtime corrects each chip's offsets. With True, or `data` itself, a fifth
+            of `data` (at most 512 samples) is set aside for that, and only the rest is scored.
+        age: The time since programming, in seconds or such as "1d"; by default the target's. The chip must age.
+        metric: "auto" gives accuracy or perplexity for classes, and else the mean squared error. "accuracy" and
+            "mse" say how to read the labels.
+
+    Returns:
+        A dict with the `metric`'s name; its value in `float` and `noise_free`; the chips' `scores` with their `mean`
+        and `std`; and `trials`, `age`, `engine`, `labelled`, `chip_calibrated` and `set_aside`. Where there is no
+        noise to draw, `trials` is 0 and `mean` is the noise-free score.
     """
     check_compiled(model, "cimc.evaluate")
     if metric not in _METRICS:
         raise CimcError(f"there is no metric {metric}", suggest(metric, _METRICS))
-    if calibrate_chip is not None and engine != "runtime":
+    chip_calibrated = calibrate_chip is not None and calibrate_chip is not False
+    if chip_calibrated and engine != "runtime":
         raise CimcError("a chip is calibrated through its device interface", "use the runtime engine")
     elapsed, target = age_in_seconds(age), model.graph.target
-    scorer = Scorer(model, data, engine, Path(build) if build else None, track, _METRICS[metric])
-    engines.check_inputs(model, first_of(scorer.batches())[0])
-    noise_free = scorer.on_chip(None, "noise-free")
     noisy = isinstance(target, AnalogTarget) and engine != "onnx"
     if elapsed is not None and not noisy:
         raise CimcError("without noise nothing ages", "use a target with arrays, and the torch or the runtime engine")
-    if calibrate_chip is not None:
+    if isinstance(target, AnalogTarget):
+        check_age(target, elapsed)
+    check_folder_classes(model.reference, model.signature, data)
+    chip_data = None if isinstance(calibrate_chip, bool) else calibrate_chip
+    splits = calibrate_chip is True or calibrate_chip is data
+    if splits:
+        chip_data, data = set_aside(data, model.signature)
+    scorer = Scorer(model, data, engine, Path(build) if build else None, track, _METRICS[metric])
+    engines.check_inputs(model, first_of(scorer.batches())[0])
+    noise_free = scorer.on_chip(None, "noise-free")
+    if chip_data is not None:
         with own_randomness(seed):
-            scorer.calibration = [batch for batch, _ in calibration_batches(calibrate_chip, model.signature)]
+            scorer.calibration = [batch for batch, _ in calibration_batches(chip_data, model.signature)]
     scores = shared_out(
-        lambda trial: scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}", elapsed), trials * noisy
+        lambda trial: scorer.on_chip(seed + trial, f"chip {trial + 1} of {trials}", elapsed), trials if noisy else 0
     )
     return {
         "metric": scorer.metric.name,
@@ -72,12 +98,24 @@ def evaluate(
         "trials": len(scores),
         "scores": scores,
         "age": elapsed if elapsed is not None else target.device.age if isinstance(target, AnalogTarget) else 0.0,
-        "chip_calibrated": calibrate_chip is not None,
+        "chip_calibrated": chip_calibrated,
+        "set_aside": splits,
     }
 
 
 def diff(model: CompiledModel, data: Data) -> list[dict[str, Any]]:
-    """Each quantized layer's error against float, split by cause, worst first, with the option that would help."""
+    """Show where a compiled model loses accuracy against float, layer by layer.
+
+    Args:
+        model: What `cimc.compile` or `cimc.load` returned.
+        data: What `cimc.read_data` returned, or an iterable of batches. A random sample is used, and no labels.
+
+    Returns:
+        A dict for each quantized layer, worst first, with its `name`, its `total` error, the error from each cause,
+        and as `advice` the option that would help. An error is a root mean square, as a share of the spread of the
+        layer's output.
+    """
+    check_compiled(model, "cimc.diff")
     with own_randomness(0), evaluating(model):
         batches = sample_of(model, data)[:2]
         engines.check_inputs(model, batches[0])

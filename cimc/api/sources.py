@@ -18,7 +18,7 @@ from cimc.errors import CimcError
 from cimc.frontend.model_file import load_model
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec
-from cimc.ir.model import CompiledModel, evaluating
+from cimc.ir.model import CompiledModel, check_compiled, evaluating
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,18 @@ def compile_source(source: Source, target: TargetLike, **options: Any) -> Compil
 
 
 def read_data(model: CompiledModel, *paths: str | Path) -> Dataset:
-    """Data files, prepared as the model's build remembers."""
+    """Read data files, and prepare them as the model's build remembers: normalised, resized or tokenised.
+
+    Args:
+        model: What `cimc.compile` or `cimc.load` returned.
+        paths: One or more files of arrays (.npz, .npy, safetensors, `torch.save`), folders of pictures, or text
+            files (.tsv, .csv, .txt). They are checked against the model's inputs, and joined.
+
+    Returns:
+        A data set for `cimc.train`, `cimc.evaluate`, `cimc.diff` and `cimc.sweep`. It has a length, and
+        `batch(indices)` gives those samples' inputs and labels.
+    """
+    check_compiled(model, "cimc.read_data")
     data = load_data([Path(each) for each in paths], model.signature.inputs, model.provenance.preprocessing)
     _check_size(model, data, paths[0])
     return data

@@ -10,6 +10,7 @@ import torch
 
 from cimc.api.builds import check_replaceable, descends_from, load_build, refuse_unfinished_run, write_build
 from cimc.data.batches import Data
+from cimc.data.checks import check_training_data
 from cimc.errors import CimcError, suggest
 from cimc.ir.lineage import extend_lineage, weights_name
 from cimc.ir.model import CompiledModel, check_compiled
@@ -72,6 +73,7 @@ def train(
     build: str | Path | None = None,
     resume: bool = False,
     force: bool = False,
+    new_task: bool = False,
     on_epoch: Callable[[Entry], object] | None = None,
     track: Track = silently,
 ) -> TrainingLog:
@@ -94,6 +96,8 @@ def train(
         resume: Go on from the checkpoint in `build`.
         force: Start in spite of an unfinished run in `build`, or of a trained model there that `model` does not
             descend from.
+        new_task: The labelled data is new to the float model, which is therefore trained first, in a float stage.
+            Without such a stage, data of a wrong scale or with shifted labels is refused.
         on_epoch: Called with each entry of the log.
         track: Wraps each loop over batches, to show progress.
 
@@ -104,6 +108,8 @@ def train(
     if resume and build is None:
         raise CimcError("there is no checkpoint to resume from", "give the build folder of the run")
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)
+    if new_task and stages is None and not settings.stages.float:
+        settings = settings.changed({"stages": {"float": 0.5}})
     place = available_device(device or model.graph.device)
     model.to(place).agree_across_ranks()
     with _opened(build, model, resume, force) as checkpointer, forked_randomness(place), torch.enable_grad():
@@ -116,6 +122,7 @@ def train(
             checkpointer.check_data(feed)
             if checkpointer.record.get("exported"):
                 return _finished_run(model, checkpointer)
+        check_training_data(model, feed.data, parts.scored, new_task or bool(settings.stages.float), loss is None)
         return _Trainer(model, feed, parts, loss, checkpointer).train(on_epoch, track)
 
 

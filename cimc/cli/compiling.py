@@ -145,9 +145,10 @@ def _show(summary: dict[str, Any]) -> None:
     show_table(["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies", "array use"], rows)
     placed = sum(each["placed"] == "array" for each in layers)
     chips = summary["chips"]
-    use = f"; {summary['arrays']} arrays on {chips} chip{'s' * (chips > 1)}, {summary['array_use']:.0%} used" * bool(
-        chips
-    )
+    use = ""
+    if chips:
+        on_chips = "1 chip" if chips == 1 else f"{chips} chips"
+        use = f"; {summary['arrays']} arrays on {on_chips}, {summary['array_use']:.0%} used"
     print(f"\n{summary['model']} on {summary['target']}: {placed} of {len(layers)} layers on arrays{use}")
     if costs := cost_lines(summary["cost"]):
         print("estimates for one sample: " + ", ".join(f"{name} {text}" for name, text in costs.items()))
@@ -156,7 +157,8 @@ def _show(summary: dict[str, Any]) -> None:
         by_reason.setdefault(each["reason"], []).append(each["name"])
     for reason, names in by_reason.items():
         if reason:
-            print(f"digital ({reason}): {', '.join(names[:6])}" + f" and {len(names) - 6} more" * (len(names) > 6))
+            more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+            print(f"digital ({reason}): {', '.join(names[:6])}{more}")
     print(f"calibration: {_CALIBRATIONS[summary['calibration']]}")
     for note in summary["notes"]:
         print(f"note: {note}")

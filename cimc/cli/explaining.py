@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, show_table, working
-from cimc.cli.running import Build, Force, MetricName
+from cimc.cli.running import Build, Force, MetricName, check_writable, separate_files
 from cimc.errors import CimcError
 from cimc.storage.files import refuse_foreign, replacing_file, write_file
 from cimc.storage.formats import write_table
@@ -35,7 +35,8 @@ def sweep_command(
     vary: Annotated[list[str], Option(help="A target field and its values, such as adc.bits=3,4,5,6.")],
     data: Data,
     calibration: Annotated[
-        list[Path] | None, Option(help="Inputs to calibrate on.", show_default="those of --data")
+        list[Path] | None,
+        Option(help="Inputs to calibrate on.", show_default="a fifth of --data, which is then not scored"),
     ] = None,
     trials: Annotated[int, Option(min=0, help="Noisy chips for each point.")] = 3,
     output: Annotated[
@@ -55,8 +56,10 @@ def sweep_command(
         raise CimcError(f"{output} is not a CSV file's name", "end it in .csv")
     table = _output_file(output, build / "sweep.csv", b"metric,float,noise_free", force)
     plot = _output_file(None, table.with_suffix(".png"), b"cimc sweep", force)
+    calibration = separate_files(calibration, data, "--calibration")
     with working() as track:
         model = cimc.load(build)
+        check_writable(table)
         inputs = cimc.read_data(model, *calibration) if calibration else None
         rows = cimc.sweep(model, fields, cimc.read_data(model, *data), inputs, trials, track, metric)
     write_table(table, [rows[0], *(row.values() for row in rows)])
@@ -78,6 +81,8 @@ def sweep_command(
     ]
     show_table([*fields, "noise-free", "with noise", "arrays", "energy, µJ", "latency, µs"], cells)
     print(f"\nfloat: {score_text(rows[0]['metric'], rows[0]['float'])}; wrote {table} and {plot}")
+    if not calibration:
+        print("Some of --data was set aside to calibrate on, and all scores are on the rest.")
 
 
 def report_command(

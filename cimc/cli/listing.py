@@ -13,6 +13,7 @@ from cimc.backends.scaffold import write_backend
 from cimc.cli.display import Json, show_json, show_table
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, Target, Widths
+from cimc.kernels.devices import ages
 
 
 def targets_command(
@@ -34,11 +35,11 @@ def targets_command(
         show_json({"targets": [each.model_dump(mode="json") for each in targets], "broken": broken})
     else:
         rows = [*map(_row, targets), *([name, *"-" * 7, message] for name, message in broken.items())]
-        show_table(["target", "arrays", "cell", "pulse", "ADC", "weights", "inputs", "noise", ""], rows)
+        show_table(["target", "arrays", "cell", "pulse", "ADC", "weights", "inputs", "errors", ""], rows)
 
 
 def _row(target: Target) -> list[str]:
-    chip, noise = ["-"] * 4, "-"
+    chip, errors = ["-"] * 4, "-"
     if isinstance(target, AnalogTarget):
         chip = [
             f"{target.array.rows}x{target.array.columns}",
@@ -46,16 +47,30 @@ def _row(target: Target) -> list[str]:
             f"{target.dac.bits} bit",
             f"{target.adc.bits} bit",
         ]
-        cells = f"{target.noise.programming * 100:g}%" if target.device.model == "ideal" else target.device.model
-        noise = f"{cells}, read {target.noise.read:g}"
+        errors = _errors(target)
     return [
         target.name,
         *chip,
         _widths(target.precision.weight_bits),
         _widths(target.precision.input_bits),
-        noise,
+        errors,
         target.description,
     ]
+
+
+def _errors(target: AnalogTarget) -> str:
+    """Every error that is in force."""
+    device = target.device
+    shares = {"programming": target.noise.programming, "stuck low": device.stuck_low, "stuck high": device.stuck_high}
+    figures = {"read": target.noise.read, "IR drop": device.ir_drop, "ADC offset": device.adc_offset}
+    errors = []
+    if device.model != "ideal":
+        errors.append(f"{device.model} at {device.age:g} s" if ages(device) else device.model)
+    errors += [f"{name} {share * 100:g}%" for name, share in shares.items() if share]
+    errors += [f"{name} {figure:g}" for name, figure in figures.items() if figure]
+    if device.adc_gain:
+        errors.append(f"ADC gain {device.adc_gain * 100:g}%")
+    return ", ".join(errors) or "none"
 
 
 def _widths(widths: Widths) -> str:

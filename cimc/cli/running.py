@@ -1,6 +1,7 @@
 """`cimc eval` and `cimc run`."""
 
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +18,7 @@ MetricName = Annotated[
     Literal["auto", "accuracy", "mse"], Option("--metric", help="Read the labels as classes, or as values to match.")
 ]
 NewTask = Annotated[
-    bool, Option("--new-task", help="The data is new to the float model, so do not check the one against the other.")
+    bool, Option("--new-task", help="The float model has yet to learn this data, so do not check the data against it.")
 ]
 Engine = Literal["torch", "runtime", "onnx"]
 
@@ -35,7 +36,9 @@ def eval_command(
     calibrate_chip: Annotated[
         bool, Option("--calibrate-chip", help="Correct each chip's offsets, in the runtime.")
     ] = False,
-    chip_data: Annotated[list[Path] | None, Option(help="Inputs for that.", show_default="those of --data")] = None,
+    chip_data: Annotated[
+        list[Path] | None, Option(help="Inputs for that.", show_default="a fifth of --data, which is then not scored")
+    ] = None,
     metric: MetricName = "auto",
     as_json: Json = False,
 ) -> None:
@@ -44,11 +47,13 @@ def eval_command(
     from cimc.api.builds import store_score
     from cimc.ops import ranks
 
+    calibrates = calibrate_chip or bool(chip_data)
+    chip_data = separate_files(chip_data, data, "--chip-data")
+    engine = engine or ("runtime" if calibrates else "torch")
     with working() as track, ranks.joined(device) as place:
         model = cimc.load(build).to(place)
         scored = cimc.read_data(model, *data)
-        inputs = cimc.read_data(model, *chip_data) if chip_data else scored if calibrate_chip else None
-        engine = engine or ("torch" if inputs is None else "runtime")
+        inputs = cimc.read_data(model, *chip_data) if chip_data else calibrates
         result = cimc.evaluate(
             model, scored, trials, engine, seed, build, track, calibrate_chip=inputs, age=age, metric=metric
         )
@@ -63,11 +68,35 @@ def eval_command(
     texts = {key: score_text(result["metric"], result[key]) for key in ("float", "noise_free", "mean", "std")}
     rows = [["float", texts["float"]], ["noise-free", texts["noise_free"]]]
     if result["trials"]:
-        chips = f"{trials} chip{'s' * (trials > 1)}" + ", each calibrated" * result["chip_calibrated"]
-        rows.append([f"with noise, {chips}", texts["mean"] + f" ± {texts['std']}" * (trials > 1)])
+        chips = "1 chip" if trials == 1 else f"{trials} chips"
+        if result["chip_calibrated"]:
+            chips += ", each calibrated"
+        rows.append([f"with noise, {chips}", texts["mean"] if trials == 1 else f"{texts['mean']} ± {texts['std']}"])
     show_table([f"engine: {engine}", result["metric"]], rows)
+    if result["set_aside"]:
+        print("\nSome of --data was set aside to calibrate the chips, and all scores are on the rest.")
     if not result["labelled"]:
         print("\nThe data has no labels, so these scores are against the float model's outputs.")
+
+
+def separate_files(calibration: list[Path] | None, scored: list[Path], option: str) -> list[Path] | None:
+    """The files to calibrate on; None where they are just the scored ones, of which a part must be set aside."""
+    ours, theirs = ({path.resolve() for path in paths} for paths in (calibration or (), scored))
+    if ours == theirs:
+        return None
+    for path in sorted(ours & theirs):
+        raise CimcError(f"{path.name} is in both {option} and --data", "calibrate on data that is not scored")
+    return calibration
+
+
+def check_writable(path: Path) -> None:
+    """Find out before the work whether its result can be written."""
+    if path.exists() and not path.is_file():
+        raise CimcError(f"{path} is a {'folder' if path.is_dir() else 'device or a pipe'}", "give the name of a file")
+    try:
+        tempfile.TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists())).close()
+    except OSError as error:
+        raise CimcError(f"cannot write {path}: {error.strerror}", "choose another place") from None
 
 
 def run_command(
@@ -84,7 +113,7 @@ def run_command(
     import numpy as np
 
     import cimc
-    from cimc.api.engines import outputs_for
+    from cimc.api.engines import outputs_for, sample_outputs
     from cimc.data.array_files import holds_such_arrays
     from cimc.ops.devices import available_device
 
@@ -100,14 +129,20 @@ def run_command(
             raise CimcError(f"run writes NumPy files, and {output} is not the name of one", "end it in .npy or .npz")
         if output.exists() and (output.samefile(source) or output.suffix.lower() not in (".npy", ".npz")):
             raise CimcError(f"{output} would be overwritten", "give --output another name, ending in .npy")
+        check_writable(output)
+        data = cimc.read_data(model, source)
+        holds_something = output.is_file() and output.stat().st_size
+        if holds_something and not (force or holds_such_arrays(output, sample_outputs(model, data))):
+            raise CimcError(
+                f"{output} holds something other than a run's outputs", "give --output another name, or add --force"
+            )
         engine = engine or ("runtime" if (build / "program.json").exists() else "onnx")
-        arrays = outputs_for(model, cimc.read_data(model, source), engine, build, seed, track)
-    if output.is_file() and output.stat().st_size and not (force or holds_such_arrays(output, arrays)):
-        raise CimcError(
-            f"{output} holds something other than a run's outputs", "give --output another name, or add --force"
-        )
+        arrays = outputs_for(model, data, engine, build, seed, track)
     with replacing_file(output.resolve()) as file:
-        np.savez(file, allow_pickle=False, **arrays) if several else np.save(file, arrays[names[0]])
+        if several:
+            np.savez(file, allow_pickle=False, **arrays)
+        else:
+            np.save(file, arrays[names[0]])
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     if as_json:
         show_json({"output": str(output), "engine": engine, "shapes": shapes})

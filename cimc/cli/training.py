@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, working
-from cimc.cli.running import Build, Device
+from cimc.cli.running import Build, Device, NewTask
 from cimc.training.memory import keep_freed_memory
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def train_command(
     device: Device = "cpu",
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     force: Annotated[bool, Option("--force", help="Start again in spite of an unfinished run.")] = False,
+    new_task: NewTask = False,
     as_json: Json = False,
 ) -> None:
     """Train a build's accuracy back, and export the best weights, which may be the ones that it has."""
@@ -59,6 +60,7 @@ def train_command(
                 build=build,
                 resume=resume,
                 force=force,
+                new_task=new_task,
                 on_epoch=lambda entry: print(_epoch_line(entry), file=sys.stderr),
                 track=track,
             )

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any, TypeVar
 
@@ -194,14 +193,6 @@ def _until_endless(data: Iterable[Any], signature: Signature) -> Iterator[Part]:
             return
         read += 1, len(batch[0]) if batch[0].ndim else 1, sum(tensor.numel() for tensor in batch)
         yield Part(batch, labels)
-
-
-def some_of(data: Dataset, signature: Signature) -> Dataset:
-    """About as many samples as calibration can afford, from all over a data set."""
-    count = min(_CALIBRATION_SAMPLES, max(2, int(_CALIBRATION_MACS / 4 / max(signature.macs, 1))))
-    step = -(-len(data) // count)
-    inputs = {name: each[::step] for name, each in data.inputs.items()}
-    return replace(data, inputs=inputs, labels=None if data.labels is None else data.labels[::step])
 
 
 def pieces(labelled: Labelled, specs: Sequence[InputSpec], size: int) -> Iterator[Labelled]:

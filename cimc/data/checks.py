@@ -62,20 +62,33 @@ def check_sample(
             mistake, evidence, _ = min(proven, key=lambda entry: (not entry[0].evidence, entry[2]))
             raise CimcError(
                 f"input {name} probably {mistake.cause}: it has {statistics_of(values)}; {'; '.join(evidence)}",
-                f"scale it as the model was trained (floats are used as they are, integers by --normalize); {_OTHERWISE}",
+                f"scale it as the model was trained (--normalize applies only to integers); {_OTHERWISE}",
             )
 
 
-def check_data(model: CompiledModel, data: Data, labels: bool = True) -> None:
-    """`check_sample` for data that a compiled model is to be trained on. The data must be readable twice."""
+def check_training_data(
+    model: CompiledModel, data: Data, scored: Sequence[Labelled], new_task: bool, plain_labels: bool
+) -> None:
+    """`check_sample` for a run's data, and for the batches that will judge the run.
+
+    Args:
+        model: the model to train. It remembers the statistics of the first real data that it gets.
+        data: the training data, which must be readable twice.
+        scored: the held-out or validation batches.
+        new_task: whether the float model is to learn this data, and so cannot judge it.
+        plain_labels: false where a loss of the user's own may read anything into the labels.
+    """
+    graph, signature, known = model.reference, model.signature, model.provenance
     with own_randomness(0):
-        sample = calibration_batches(data, model.signature)
-    if labels:
-        check_folder_classes(model.reference, model.signature, data)
-    else:
-        sample = [(batch, None) for batch, _ in sample]
-    known = model.provenance
-    check_sample(model.reference, model.signature, sample, known.preprocessing.normalization, known.input_statistics)
+        sample = calibration_batches(data, signature)
+    if not new_task:
+        if plain_labels:
+            check_folder_classes(graph, signature, data)
+        for batches in (sample, scored):
+            batches = [(batch, labels if plain_labels else None) for batch, labels in batches]
+            check_sample(graph, signature, batches, known.preprocessing.normalization, known.input_statistics)
+    if new_task or not known.input_statistics:
+        known.input_statistics = input_statistics(signature, sample)
 
 
 def check_folder_classes(graph: Graph, signature: Signature, data: Data | None) -> None:
@@ -117,9 +130,10 @@ def _judged(
 
 
 def _check_labels(score: Score) -> None:
-    for cause, labels in _relabellings(score):
-        after = replace(score, labels=labels)
-        if after.is_good() and after.beats(score) and after.accuracy() > score.accuracy() + 0.15:
+    options = [(cause, replace(score, labels=labels)) for cause, labels in _relabellings(score)]
+    best = max((after.accuracy() for _, after in options), default=0)
+    for cause, after in options:  # the simplest of those that explain about as much as any
+        if after.accuracy() >= max(best - 0.05, score.accuracy() + 0.15) and after.is_good() and after.beats(score):
             raise CimcError(
                 f"the labels are {cause}: it scores {score} on them, and {after} with that undone",
                 f"count classes from 0, in the order of the model's outputs; {_OTHERWISE}",

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from cimc.data.batches import Labelled
-from cimc.ir.graph import Graph
+from cimc.ir.graph import Graph, first_input
 from cimc.ir.model import evaluating
 from cimc.ops.host import BatchNorm
 
@@ -109,25 +109,38 @@ def norm_distance(graph: Graph, batches: Sequence[Labelled]) -> float | None:
 
     A mean that is off by one standard deviation also counts as 1. None without a BatchNorm that has learnt anything.
     """
-    norm = next((op for _, op in graph.calls(BatchNorm)), None)
-    if norm is None or len(norm.running_var) < 4 or not norm.running_mean.any():
+    found = _first_norm(graph)
+    if found is None or len(found[1]) < 4 or not found[1].any():
         return None
+    source, running_mean, running_var = found
     seen: list[Tensor] = []
 
-    def note(_: object, args: tuple[Tensor, ...]) -> None:
-        seen.append(args[0].transpose(0, 1).flatten(1))
-        raise _Reached
+    def note(node: fx.Node, results: list[Tensor]) -> None:
+        if node is source:
+            seen.extend(result.transpose(0, 1).flatten(1) for result in results)
+            raise _Reached
 
-    with evaluating(graph), norm.register_forward_pre_hook(note):
-        for batch, _ in batches[:2]:
-            with suppress(_Reached):
-                graph(*(tensor.to(graph.device) for tensor in batch))
-    if sum(each.shape[1] for each in seen) < _LEAST_SAMPLES:
+    with evaluating(graph), suppress(_Reached):
+        graph.run_nodes([tuple(tensor.to(graph.device) for tensor in batch) for batch, _ in batches[:2]], observe=note)
+    if sum(values.shape[1] for values in seen) < _LEAST_SAMPLES:
         return None
     var, mean = torch.var_mean(torch.cat(seen, 1), 1)
-    alive = norm.running_var > 1e-4 * norm.running_var.max()
-    spread = ((var + 1e-30) / norm.running_var).log() / 2
-    return torch.hypot(spread, (mean - norm.running_mean) / norm.running_var.sqrt())[alive].median().item()
+    alive = running_var >= 1e-4 * running_var.max()
+    spread = ((var + 1e-30) / running_var).log() / 2
+    return torch.hypot(spread, (mean - running_mean) / running_var.sqrt())[alive].median().item()
+
+
+def _first_norm(graph: Graph) -> tuple[fx.Node, Tensor, Tensor] | None:
+    """Its input, its running mean and its running variance. In a graph just captured, it is not yet an op."""
+    for node in graph.fx.nodes:
+        if norm := graph.op_of(node, BatchNorm):
+            return first_input(node), norm.running_mean, norm.running_var
+        if str(node.target) == "cimc.batch_norm.default":
+            stored = [arg for arg in node.args[3:5] if isinstance(arg, fx.Node) and arg.op == "get_attr"]
+            if len(stored) == 2:
+                mean, var = (getattr(graph.tensors, str(arg.target)) for arg in stored)
+                return first_input(node), mean, var
+    return None
 
 
 def is_untrained(graph: Graph) -> bool:

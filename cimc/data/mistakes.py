@@ -40,7 +40,8 @@ def possible_mistakes(
     if not found.std > 0:
         return
     channels = values.shape[1] if values.ndim > 2 else 1
-    if normalization and max(len(normalization.mean), len(normalization.std)) in (1, channels):
+    scales_pixels = normalization is not None and normalization.divisor != 1  # with `none`, integers may be counts
+    if normalization and scales_pixels and max(len(normalization.mean), len(normalization.std)) in (1, channels):
         yield from _against_normalization(values, found, normalization)
     if calibrated and calibrated.std > 0:
         yield from _against_calibration(found, calibrated)

@@ -19,10 +19,20 @@ def listed_pictures(folder: Path, classes: Sequence[str]) -> list[tuple[Path, in
         if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
             raise CimcError(f"{row.place}: {row.texts[0]} is not a file in {folder}", "give paths from that folder")
         label = row.label or ""
-        if not (label.isdecimal() or label.casefold() in numbers):
+        number = _class_number(label, numbers)
+        if number is None:
             hint = suggest(label, classes) if classes else "count classes from 0"
             raise CimcError(
                 f"{row.place}: the label {label!r} is neither a class number nor a class of the model", hint
             )
-        found.append((file, int(label) if label.isdecimal() else numbers[label.casefold()]))
+        found.append((file, number))
     return found
+
+
+def _class_number(label: str, by_name: dict[str, int]) -> int | None:
+    """Also from 2.0, as pandas and spreadsheets write a column of whole numbers."""
+    try:
+        value = float(label)
+    except ValueError:
+        value = -1.0
+    return int(value) if value >= 0 and value.is_integer() else by_name.get(label.casefold())

@@ -22,6 +22,7 @@ _TEXT_COLUMNS = (
 _ROW_NUMBER_COLUMNS = ("", "id", "idx", "index")
 _KNOWN_COLUMNS = {*_LABEL_COLUMNS, *(name for names in _TEXT_COLUMNS for name in names)}
 _HEADER_HINT = "start the file with a header that names a column text, and optionally a column label"
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|count|average|mean):?", re.IGNORECASE)
 # TSV has no quoting, yet spreadsheets and pandas wrap a cell that holds a quote, and double that quote.
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
@@ -79,6 +80,38 @@ def _unquote(cell: str, always: bool) -> str:
     return quoted[1].replace('""', '"') if quoted and (always or '""' in quoted[1]) else cell
 
 
+def _without_totals(body: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """The rows of a table, less up to three closing ones that sum up the others."""
+    for end in range(max(1, len(body) - 3), len(body)):
+        samples = [cells for _, cells in body[:end]]
+        if all(_is_total(cells, samples) for _, cells in body[end:]):
+            return body[:end]
+    return body
+
+
+def _is_total(last: list[str], others: list[list[str]]) -> bool:
+    """Whether a closing row sums up the others. A sample that only reads "total" has a label like theirs."""
+    filled = [(column, cell) for column, cell in enumerate(last) if cell]
+    if not _TOTAL.fullmatch(filled[0][1]):
+        return False
+    if len(filled) == 1:
+        return max(map(len, others)) > 1
+    for column, cell in filled[1:]:
+        above = [number for cells in others if (number := _number("".join(cells[column : column + 1]))) is not None]
+        figures = [len(others), *([sum(above), sum(above) / len(above)] if above else [])]
+        value = _number(cell)
+        if not (cell.startswith("=") or (value is not None and any(abs(value - each) < 0.006 for each in figures))):
+            return False
+    return True
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell)
+    except ValueError:
+        return None
+
+
 def _table_rows(path: Path, table: list[tuple[int, list[str]]], columns: Sequence[tuple[str, ...]]) -> list[Row]:
     if not table:
         return []
@@ -95,8 +128,9 @@ def _table_rows(path: Path, table: list[tuple[int, list[str]]], columns: Sequenc
         raise CimcError(f"{path}: cannot tell which of the columns {', '.join(header)} is the text", _HEADER_HINT)
     if label is None and (unread := [name for name in others if name not in texts]):
         raise CimcError(f"{path}: cannot tell whether column {unread[0]} is the label", "name it label, or remove it")
+    body = _without_totals(table[start + 1 :])
     rows = []
-    for number, cells in table[start + 1 :]:
+    for number, cells in body:
         place = f"{path}, line {number}"
         if [cell.lower() for cell in cells] == header:  # files that were joined end to end
             continue

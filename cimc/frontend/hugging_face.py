@@ -86,7 +86,9 @@ def _load_weights(transformers: Any, source: str) -> Any:
         raise CimcError(f"{source} needs {name}, whose code is not part of transformers", _EXPORT_IT)
     # Always given: the config could otherwise name a kernel, which transformers would download and run.
     attention = "sdpa" if getattr(model_class, "_supports_sdpa", False) else "eager"
-    options = {"attn_implementation": attention} | without_timm(transformers, fields)
+    options: dict[str, Any] = {"attn_implementation": attention} | without_timm(transformers, fields)
+    if "num_classes" in (fields.get("model_args") or {}):  # timm saves it there, and transformers passes it again
+        options["model_args"] = {key: value for key, value in fields["model_args"].items() if key != "num_classes"}
     model, report = model_class.from_pretrained(
         source, dtype=torch.float32, trust_remote_code=False, weights_only=True, output_loading_info=True, **options
     )

@@ -14,6 +14,7 @@ from cimc.hardware.target import age_in_seconds
 from cimc.ir.graph import Graph
 from cimc.ir.provenance import Provenance
 from cimc.ir.signature import Signature
+from cimc.kernels.devices import check_age
 from cimc.ops import ranks
 from cimc.ops.array_layer import ArrayLayer, Chip
 from cimc.ops.gains import Gains
@@ -128,6 +129,8 @@ def programmed(model: CompiledModel, seed: int | None = 0, age: str | float | No
     """
     elapsed = age_in_seconds(age)
     layers = [layer for _, layer in model.graph.calls(ArrayLayer)]
+    if layers:
+        check_age(model.graph.analog_target(), elapsed)
     before = [layer.chip for layer in layers]
     for index, layer in enumerate(layers):
         layer.chip = None if seed is None else Chip((seed % 2**64, index), age=elapsed)

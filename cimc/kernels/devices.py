@@ -76,6 +76,22 @@ def device_model(name: str) -> DeviceModel:
         raise CimcError(f"the device model {name} failed to load: {first_line(error)}", "repair its package") from error
 
 
+def ages(device: DevicePhysics) -> bool:
+    """Whether time changes such devices. A plug-in's model can only be asked."""
+    wanted, model = np.linspace(0, 1, 64, dtype=np.float32), device_model(device.model)
+    young, old = (model(wanted, age, np.random.default_rng(0), device)[1] for age in (0.0, 1e11))
+    return not np.array_equal(young, old)
+
+
+def check_age(target: AnalogTarget, age: float | None) -> None:
+    """Refuse an age that would pass for a test of ageing, and change nothing."""
+    if age not in (None, target.device.age) and not ages(target.device):
+        raise CimcError(
+            f"{target.name} does not age: its device model is {target.device.model}",
+            'leave out the age, or use a target whose device.model ages, such as "pcm" or "rram"',
+        )
+
+
 def physical_cells(
     cells: np.ndarray, target: AnalogTarget, age: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:

@@ -9,6 +9,7 @@ import numpy as np
 from cimc.hardware.target import AnalogTarget
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
+from cimc.kernels.devices import check_age
 from cimc.kernels.library import default_threads
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, code_type, patches_of
@@ -33,6 +34,7 @@ class Simulator:
     """The bit-level device, on the kernel that training uses. With a seed it is one noisy chip, and without, ideal."""
 
     def __init__(self, target: AnalogTarget, seed: int | None = None, age: float | None = None) -> None:
+        check_age(target, age)
         self.target, self.age = target, age
         self.tally: Counter[str] = Counter()  # of the conversions, array reads and row drives so far
         self._rng = None if seed is None else np.random.default_rng(seed % 2**64)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from cimc.data.batches import Data, Labelled, batch_size, batches_of, first_of, items_of
 from cimc.data.dataset import Dataset
+from cimc.data.samples import is_divisible
 from cimc.ir.graph import samples_in
 from cimc.ir.signature import Signature
 from cimc.ops import ranks
@@ -211,8 +212,7 @@ def _has_rows(labelled: Labelled, signature: Signature) -> bool:
     """Whether axis 0 counts the samples, in every input and in the labels."""
     batch, labels = labelled
     tensors = batch if labels is None else (*batch, labels)
-    free = all(0 in spec.free for spec in signature.inputs)
-    return free and all(tensor.shape[:1] == (samples_in(batch),) for tensor in tensors)
+    return is_divisible(signature) and all(tensor.shape[:1] == (samples_in(batch),) for tensor in tensors)
 
 
 def _units(labelled: Labelled, signature: Signature) -> list[Labelled]:

@@ -102,3 +102,10 @@ def test_a_table_beside_the_pictures_gives_their_classes(tmp_path):
     (tmp_path / "Labels.CSV").write_text("file,label\n../a.png,1\n")
     with pytest.raises(CimcError, match=r"line 2: \.\./a\.png is not a file in"):
         load_data([tmp_path], None, preprocessing)
+
+
+def test_a_labels_table_from_a_spreadsheet(tmp_path):
+    for name in "ab":
+        draw(tmp_path / f"{name}.png")
+    (tmp_path / "labels.csv").write_text("file,label\na.png,2.0\nb.png,1\nTotal,3\n")
+    assert load_data([tmp_path], SPECS, RAW).labels.tolist() == [2, 1]

@@ -109,3 +109,13 @@ def test_text_that_does_not_suit_the_model(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(CimcError, match="pip install 'transformers"):
         load_data([file], None, known)
+
+
+@pytest.mark.parametrize("closing", ["Total,2", "TOTAL:,3", "Total,", "Sum,=SUM(B2:B4)", "Total,2\nAverage,0.67"])
+def test_a_closing_total_is_no_sample(closing, tmp_path):
+    rows = read_rows(write(tmp_path, "a.csv", f"text,label\ngood,1\ntotal,0\nfine,1\n{closing}\n"))
+    assert [row.texts[0] for row in rows] == ["good", "total", "fine"]
+
+
+def test_a_last_sample_may_read_total(tmp_path):
+    assert len(read_rows(write(tmp_path, "a.csv", "text,label\ngood,1\nfine,1\ntotal,0\n"))) == 3
