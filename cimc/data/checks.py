@@ -1,5 +1,6 @@
 """Stops data that does not suit the float model, before a build is made from it or trained on it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -163,7 +164,7 @@ def _relabellings(score: Score) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _affordable(sample: Sequence[Labelled], signature: Signature) -> Sequence[Labelled]:
-    per_value = signature.macs / max(1, np.prod(signature.inputs[0].shape[1:]))
+    per_value = signature.macs / max(1, math.prod(signature.inputs[0].shape[1:]))
     spent = np.cumsum([batch[0].numel() * per_value for batch, _ in sample])
     return sample[: int(np.searchsorted(spent, _MACS)) + 1]
 
