@@ -26,5 +26,5 @@ wheel-test: .venv/.develops
 	touch $@
 
 .venv/.develops: .venv/.runs
-	$(BIN)/pip install --quiet --editable '.[dev]' --editable examples/isaac
+	$(BIN)/pip install --quiet --editable '.[dev]' --editable examples/isaac --editable examples/rewrites
 	touch $@

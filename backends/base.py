@@ -12,7 +12,7 @@ from cimc.hardware.target import Target
 if TYPE_CHECKING:
     from cimc.ir.model import CompiledModel
     from cimc.ops.layer import Layer
-    from cimc.pipeline.manager import Pass
+    from cimc.pipeline.passes import Pass, Pipeline
     from cimc.runtime import Device
 
 
@@ -30,8 +30,8 @@ class Backend:
         """Why the chip cannot take a layer, or None where it can."""
         return None
 
-    def passes(self, standard: list[Pass]) -> list[Pass]:
-        """The passes to run, given the standard ones with the user's options."""
+    def passes(self, standard: Pipeline) -> list[Pass]:
+        """The passes to run, given the standard ones with the user's options: `standard.after(NAME, MyPass())`."""
         return standard
 
     def emit(self, model: CompiledModel, folder: Path) -> None:
@@ -45,7 +45,7 @@ class Backend:
         program.write(folder)
         write_vectors(program, folder)
         write_mapping_table(program.plan, folder / "mapping.csv")
-        write_model(custom_op_model(model, program), folder)
+        write_model(custom_op_model(model), folder)
 
     def device(self, seed: int | None) -> Device | None:
         """The chip's driver, or None for the simulator. A seed asks for one noisy chip, and None for an ideal one."""

@@ -10,14 +10,15 @@ from cimc.backends.base import Backend
 
 if TYPE_CHECKING:
     from cimc.ir.model import CompiledModel
-    from cimc.pipeline.manager import Pass
+    from cimc.pipeline.passes import Pass, Pipeline
 
 
 class DigitalBackend(Backend):
-    def passes(self, standard: list[Pass]) -> list[Pass]:
+    def passes(self, standard: Pipeline) -> list[Pass]:
         from cimc.ir.graph import Stage
+        from cimc.pipeline.passes import Pipeline
 
-        return [each for each in standard if each.leaves <= Stage.QUANTIZED and each.name != "fit"]
+        return Pipeline(step for step in standard if step.leaves <= Stage.QUANTIZED and step.name != "fit")
 
     def emit(self, model: CompiledModel, folder: Path) -> None:
         from cimc.emit.onnx_qdq import qdq_model

@@ -1,18 +1,22 @@
 """Finds a backend by name, by target file, or for a target."""
 
 import os
+import warnings
 from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cimc.backends.base import Backend
 from cimc.backends.digital import DigitalBackend
 from cimc.backends.error_tables import read_error_table
-from cimc.errors import CimcError, first_line, suggest
+from cimc.errors import CimcError, CimcWarning, first_line, suggest
 from cimc.hardware.target import AnalogTarget, Target, target_from
 from cimc.kernels.devices import device_model
 from cimc.settings import merged, read_toml
+
+if TYPE_CHECKING:
+    from cimc.ir.model import CompiledModel
 
 TargetLike = str | os.PathLike[str] | Target | Backend
 
@@ -57,6 +61,18 @@ def backend_for(name: str, target: Target) -> Backend:
     The name may come from a build, so it is never taken for a path.
     """
     return replace(_named(name) if name else find_backend(target), target=target)
+
+
+def backend_of(model: "CompiledModel") -> Backend:
+    """The one that compiled a model. Where that is not installed, the standard one stands in, and the user is told."""
+    if model.backend is not None:
+        return model.backend
+    name = model.provenance.backend
+    if name and name.casefold() not in map(str.casefold, installed_backends()):
+        message = f"the backend {name} is not installed, so its own files, driver and refusals are left out"
+        warnings.warn(message, CimcWarning, stacklevel=1)
+        name = ""
+    return backend_for(name, model.graph.target)
 
 
 def read_target(path: Path) -> Target:

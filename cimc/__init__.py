@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cimc.errors import CimcError
+from cimc.errors import CimcError, CimcWarning
 
 if TYPE_CHECKING:
     from cimc import runtime, testing, zoo
@@ -49,6 +49,7 @@ _LAZY = {
 
 __all__ = [
     "CimcError",
+    "CimcWarning",
     "CompiledModel",
     "KLLoop",
     "ProgressiveSchedule",

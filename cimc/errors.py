@@ -16,6 +16,10 @@ class CimcError(Exception):
         return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
 
 
+class CimcWarning(UserWarning):
+    """Something was left out, and the work went on without it."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A hint that names the valid word nearest to `word`, or else lists them."""
     valid = list(choices)

@@ -49,9 +49,16 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`base` with `changes` laid over it, table by table."""
     result = dict(base)
     for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if nested else value
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_tables else value
     return result
+
+
+def nested(dotted_key: str, value: Any) -> dict[str, Any]:
+    """The tables that give one key, such as `adc.bits`, a value."""
+    for key in reversed(dotted_key.split(".")):
+        value = {key: value}
+    return value
 
 
 def differences(theirs: Any, ours: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from cimc import runtime
 from cimc.analysis.summaries import summary
 from cimc.api import builds, compiler, engines
-from cimc.backends.registry import TargetLike, find_backend
+from cimc.backends.registry import TargetLike, backend_of, find_backend
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.model import CompiledModel, programmed
 from cimc.ops.randomness import own_randomness
@@ -77,7 +77,7 @@ class Conformance:
         with self._exported() as (model, _, folder):
             has_arrays = isinstance(model.graph.target, AnalogTarget)
             assert (folder / "program.json").exists() == has_arrays
-            assert not has_arrays or not runtime.verify(folder, builds.backend_of(model).opened(None))["differing"]
+            assert not has_arrays or not runtime.verify(folder, backend_of(model).opened(None))["differing"]
 
     def _compiled(self) -> tuple[CompiledModel, Tensor]:
         target = find_backend(type(self).target).target

@@ -1,13 +1,12 @@
 """The standard passes in their order, and the options that reach them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from cimc.errors import CimcError, suggest
 from cimc.ops.gain_search import GainRule
-from cimc.ops.layer import Layer
 from cimc.passes.calibrate.reconstruct import Reconstruct
 from cimc.passes.calibrate.smooth import Smooth
 from cimc.passes.plan.budget import Budget
@@ -19,7 +18,7 @@ from cimc.passes.rewrite.canonicalize import Canonicalize
 from cimc.passes.rewrite.fake_quant import FakeQuant
 from cimc.passes.rewrite.fold_gains import FoldGains
 from cimc.passes.rewrite.lower import Lower
-from cimc.pipeline.manager import Pass
+from cimc.pipeline.passes import Pipeline
 from cimc.settings import read_toml
 
 
@@ -33,13 +32,14 @@ class PassOptions:
     widest_last: bool = True
     quantize_outputs: bool = False
     budget: str | None = None
+    copies: bool = True
     pack: bool = False
     smooth: bool = True
     reconstruct: bool = True
     gains: GainRule = "least-error"
 
 
-def standard_passes(options: PassOptions, refusal: Callable[[Layer], str | None]) -> list[Pass]:
+def standard_passes(options: PassOptions) -> Pipeline:
     if options.gains not in get_args(GainRule):
         raise CimcError(f"there is no gain rule {options.gains}", suggest(options.gains, get_args(GainRule)))
     digital = [options.digital] if isinstance(options.digital, str) else options.digital
@@ -47,15 +47,14 @@ def standard_passes(options: PassOptions, refusal: Callable[[Layer], str | None]
         rules = rules_from(read_toml(Path(options.layers)), digital, str(options.layers))
     else:
         rules = rules_from(options.layers or {}, digital, "layers")
-    return [
-        Canonicalize(),
-        Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules, refusal),
-        *([Budget.parsed(options.budget, options.pack)] if options.budget else []),
-        Fit(options.pack),
-        FakeQuant(options.quantize_outputs),
-        *[Smooth()] * options.smooth,
-        *[Reconstruct()] * options.reconstruct,
-        Lower(),
-        Tile(),
-        FoldGains(options.gains),
-    ]
+    passes = Pipeline([Canonicalize()])
+    passes.append(Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules))
+    if options.budget:
+        passes.append(Budget.parsed(options.budget, options.pack))
+    passes += [Fit(options.pack), FakeQuant(options.quantize_outputs)]
+    if options.smooth:
+        passes.append(Smooth())
+    if options.reconstruct:
+        passes.append(Reconstruct())
+    passes += [Lower(), Tile(), FoldGains(options.gains)]
+    return passes

@@ -154,7 +154,10 @@ def test_halves_give_the_same_codes_in_every_engine(tmp_path):
     module.weight.data = torch.arange(-7.0, 8)[:, None]
     x = torch.arange(-254.0, 255)[:, None] / 2
     model = cimc.compile(
-        module, chip(adc={"levels": [1], "divisor": 2}, dac={"levels": [1]}, array={"max_copies": 1}), data=[x]
+        module,
+        chip(adc={"levels": [1], "divisor": 2}, dac={"levels": [1]}, array={"max_copies": 1}),
+        data=[x],
+        reconstruct=False,
     )
     (layer,) = layers_of(model)
     layer.weight_quantizer.log_step.data.zero_()

@@ -14,7 +14,7 @@ from cimc.ir.graph import Stage
 from cimc.ir.mapping import schedule
 from cimc.ir.printing import graph_text
 from cimc.ops.ranges import channel_ranges, tensor_range
-from cimc.pipeline.manager import Pass
+from cimc.pipeline.passes import Pass
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,7 @@ def test_gradients_through_time_follow_the_float_models_and_noise_is_fresh():
         each(x)[0][:, -1].square().sum().backward()
     assert relative_error(layers_of(model)[1].weight.grad, module.rnn.weight_hh_l0.grad) < 0.15
     noisy = copy.deepcopy(cimc.compile(module, chip(noise={"read": 0.0}), data=[x], digital=["*ih*", "head"])).train()
-    assert not torch.equal(noisy(x)[0], noisy(x)[0]) and layers_of(noisy)[1].chip is None
+    assert not torch.equal(noisy(x)[0], noisy(x)[0]) and layers_of(noisy)[1].mode.chip is None
 
 
 @pytest.mark.parametrize(("target", "options"), [("digital", {}), ("chipB", {"digital": "*hh*"})])

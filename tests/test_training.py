@@ -59,7 +59,7 @@ def test_each_stage_runs_alone(task, model, compiled, stages, any_weights_gain):
     log = cimc.train(model, task[1], epochs=1, stages=stages)
     assert [each["stage"] for each in log] == [each for each in stages if each != "map"]
     assert torch.equal(layers_of(model)[0].weight, layers_of(compiled)[0].weight) == (stages == ["map"])
-    assert widths(model) == widths(compiled) and all(each.bit_aligned for each in layers_of(model))
+    assert widths(model) == widths(compiled) and all(each.mode.bit_aligned for each in layers_of(model))
 
 
 def test_an_untrained_model_learns_in_the_float_stage_and_a_guess_is_replaced(task):
@@ -88,7 +88,7 @@ def test_the_schedule_lowers_widths_and_raises_noise(model):
     bound = layer.source.step() * layer.source.codes[1]
     schedule, seen = cimc.ProgressiveSchedule(model, 5), []
     for _ in range(7):
-        seen.append((layer.source.bits, layer.weight_quantizer.bits, layer.noise_share))
+        seen.append((layer.source.bits, layer.weight_quantizer.bits, layer.mode.noise_share))
         schedule.step()
     assert seen == [(8, 8, 0), (7, 8, 0.2), (6, 7, 0.4), (5, 6, 0.6), (4, 5, 0.8), (3, 4, 1), (3, 4, 1)]
     assert (layer.source.step() * layer.source.codes[1]).item() == pytest.approx(bound.item(), rel=1e-5)

@@ -1,67 +1,46 @@
-"""Estimates of what one inference costs on the arrays, from the target's figures. The host's work is left out."""
+"""Estimates of what one inference costs on the chip, from the target's figures. The host's work is left out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import asdict
 from typing import Any
 
 import networkx as nx
 from torch import fx
 
-from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph
-from cimc.ir.mapping import Placement, dependencies
+from cimc.ir.mapping import Placement, arrays_of, dependencies
 from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.layer import Layer
+from cimc.ops.base import Op
 
-
-def counts(
-    layer: Layer, target: AnalogTarget, input_bits: int, signed: bool, tiles: list[tuple[int, int]]
-) -> dict[str, float]:
-    """For one sample, where each of the layer's tiles drives some rows, copies included, and reads some columns."""
-    positions = layer.macs // (layer.rows * layer.columns)
-    cost = target.cost
-    pulses = positions * len(target.pulse_places(input_bits, signed))
-    conversions = positions * len(target.conversion_places(input_bits, signed)) * sum(columns for _, columns in tiles)
-    reads = pulses * len(tiles)
-    drives = pulses * sum(rows for rows, _ in tiles)
-    return {
-        "conversions": conversions,
-        "array_reads": reads,
-        "row_drives": drives,
-        "energy_pj": conversions * cost.conversion_pj + reads * cost.array_read_pj + drives * cost.row_drive_pj,
-        "latency_ns": pulses * cost.pulse_ns,
-    }
+_SUMMED = ("conversions", "array_reads", "row_drives", "energy_pj")
 
 
 def estimate(graph: Graph, places: Placement) -> tuple[dict[fx.Node, dict[str, float]], dict[str, Any]]:
-    """Each array layer's costs, and the total."""
-    target, found, busy = graph.analog_target(), {}, Counter[int]()
-    for node, layer in graph.calls(ArrayLayer):
-        tiles = [(tile.block.rows * tile.copies, tile.block.columns) for tile in layer.tiles()]
-        own = found[node] = counts(layer, target, layer.source.bits, layer.source.signed, tiles)
+    """The costs of each op that has any, and the total."""
+    target = graph.analog_target()
+    costs: dict[fx.Node, dict[str, float]] = {}
+    chips: dict[fx.Node, set[int]] = {}
+    busy = defaultdict[int | fx.Node, float](float)  # by array, or by op where that has hardware of its own
+    for node, op in graph.calls(Op):
+        if (cost := op.cost(graph.outputs_per_sample(node))) is None:
+            continue
         # Tiles that share an array take turns.
-        turns = Counter(each.array for each in places[layer])
-        busy.update({array: count * own["latency_ns"] for array, count in turns.items()})
-        own |= {
-            "latency_ns": own["latency_ns"] * max(turns.values(), default=1),
+        turns = Counter(arrays_of(places[op]) if isinstance(op, ArrayLayer) else ())
+        for unit, count in turns.items() or [(node, 1)]:
+            busy[unit] += count * cost.latency_ns
+        chips[node] = {array // target.array.per_chip for array in turns}
+        costs[node] = asdict(cost) | {
+            "latency_ns": cost.latency_ns * max(turns.values(), default=1),
             "area_mm2": len(turns) * target.cost.array_mm2,
         }
-    needs = dependencies(graph)
-    finish = dict[fx.Node, float]()
-    crossings = 0
-    chips = {
-        node: {each.array // target.array.per_chip for each in places[layer]} for node, layer in graph.calls(ArrayLayer)
-    }
+    needs, finish = dependencies(graph, costs.__contains__), dict[fx.Node, float]()
     for node in nx.topological_sort(needs):
-        finish[node] = found[node]["latency_ns"] + max((finish[each] for each in needs.predecessors(node)), default=0)
-        crossings += sum(len(chips[each] | chips[node]) > 1 for each in needs.predecessors(node))
+        finish[node] = costs[node]["latency_ns"] + max((finish[each] for each in needs.predecessors(node)), default=0)
+    layer_links = dependencies(graph, lambda node: bool(chips.get(node))).edges
     slowest = max(busy.values(), default=0)
-    summed = {
-        key: sum(each[key] for each in found.values())
-        for key in ("conversions", "array_reads", "row_drives", "energy_pj")
-    }
-    return found, summed | {
+    return costs, {key: sum(cost[key] for cost in costs.values()) for key in _SUMMED} | {
         "latency_ns": max(finish.values(), default=0),
         "samples_per_second": 1e9 / slowest if slowest else None,
-        "area_mm2": len(busy) * target.cost.array_mm2,
-        "links_across_chips": crossings,
+        "area_mm2": sum(isinstance(unit, int) for unit in busy) * target.cost.array_mm2,
+        "links_across_chips": sum(len(chips[one] | chips[other]) > 1 for one, other in layer_links),
     }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from cimc.ir.graph import Batch, Graph
-from cimc.ir.values import norm_after, rescale_of
+from cimc.ir.values import layer_in, norm_after, rescale_of
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.noise import ReadNoise
@@ -50,7 +50,8 @@ def diagnose(graph: Graph, reference: Graph | None, batches: Sequence[Batch]) ->
 
 
 def _float_filters(layer: Layer, node: fx.Node, reference: Graph | None) -> Tensor:
-    return layer.as_filters(reference.op(node).get_parameter("weight") if reference else layer.weight)
+    original = layer_in(reference, node, layer) if reference else None
+    return layer.as_filters((original or layer).weight)
 
 
 def _unrounded(graph: Graph, reference: Graph | None, node: fx.Node, args: tuple[Any, ...]) -> Any:
@@ -89,7 +90,7 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
     quantized = layer.quantized_filters()
     stages = [times(rows, filters), times(rows, quantized), times(rounded, quantized)]
     record = {}
-    if isinstance(layer, ArrayLayer) and layer.bit_aligned:
+    if isinstance(layer, ArrayLayer) and layer.mode.bit_aligned:
         arrays, sample = layer.arrays(), layer.patches(x).sample(ids)
         stages += _on_chip(layer, arrays, sample, rng)
         record = {"partial_sums": _histogram(arrays, sample)}

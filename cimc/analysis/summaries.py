@@ -6,7 +6,7 @@ from typing import Any
 from cimc.analysis.costs import estimate
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph, Stage
-from cimc.ir.mapping import placement
+from cimc.ir.mapping import arrays_of, placement
 from cimc.ir.model import CompiledModel
 from cimc.ir.operators import base_name
 from cimc.ops.array_layer import ArrayLayer
@@ -23,7 +23,7 @@ def summary(model: CompiledModel) -> dict[str, Any]:
     places = placement(graph)
     costs, total = estimate(graph, places) if graph.stage >= Stage.TILED else ({}, {})
     layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
-    arrays = len({each.array for own in places.values() for each in own})
+    arrays = len({array for tile_map in places.values() for array in arrays_of(tile_map)})
     return {
         "model": provenance.name,
         "target": graph.target.name,
@@ -32,6 +32,11 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "inputs": {spec.name: f"{spec.dtype}{spec.pattern()}" for spec in model.signature.inputs},
         "outputs": model.signature.output_names(),
         "layers": layers,
+        "other_ops": [
+            {"name": graph.op(node).name, "kind": graph.op(node).kind, "cost": cost}
+            for node, cost in costs.items()
+            if not graph.op_of(node, Layer)
+        ],
         "host_products": _host_products(graph),
         "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"])
         / max(1, sum(each["macs"] for each in layers)),
@@ -39,6 +44,7 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "chips": -(-arrays // analog.array.per_chip) if analog else 0,
         "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
         "cost": total,
+        "passes": [step.name for step in provenance.pipeline.passes],
         "notes": list(provenance.notes),
     }
 
@@ -59,22 +65,23 @@ def cost_lines(cost: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _layer(layer: Layer) -> dict[str, Any]:
-    tiles, cells = [], 1
+    tiles, rectangles, cells = [], 0, 1
     if isinstance(layer, ArrayLayer):
-        tiles = layer.tiles()
+        tiles, rectangles = layer.tiles(), len(layer.rectangles())
         cells = layer.target.array.rows * layer.target.array.columns
     used = sum(min(tile.block.rows, layer.rows) * tile.block.columns * tile.copies for tile in tiles)
     return {
         "name": layer.name,
         "kind": Layer.label(layer),
         "placed": "array" if isinstance(layer, ArrayLayer) else "digital",
-        "reason": layer.reason or ("" if isinstance(layer, ArrayLayer) else "the target has no arrays"),
+        "reason": layer.plan.reason or ("" if isinstance(layer, ArrayLayer) else "the target has no arrays"),
         "input_bits": layer.source.bits if layer.source else None,
         "weight_bits": layer.weight_quantizer.bits if layer.weight_quantizer else None,
-        "lgvr": layer.sensitivity,
-        "tiles": len(tiles),
+        "lgvr": layer.plan.sensitivity,
+        "tiles": rectangles,
         "copies": min((tile.copies for tile in tiles), default=0),
-        "array_use": used / (cells * max(len(tiles), 1)),
+        "column_copies": layer.weight_quantizer.column_copies if layer.weight_quantizer and tiles else 0,
+        "array_use": used / (cells * max(rectangles, 1)),
         "weights": layer.weight.numel(),
         "macs": layer.macs,
     }

@@ -9,8 +9,7 @@ import torch
 
 from cimc.analysis.summaries import summary
 from cimc.api.export_check import check_export
-from cimc.backends import Backend
-from cimc.backends.registry import backend_for
+from cimc.backends.registry import backend_of
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Stage
@@ -96,12 +95,6 @@ def store_score(folder: Path, model: CompiledModel, result: dict[str, Any]) -> l
             "if it was stopped, train --resume finishes it"
         ]
     return []
-
-
-def backend_of(model: CompiledModel) -> Backend:
-    if model.backend is not None:
-        return model.backend
-    return backend_for(model.provenance.backend, model.graph.target)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """From a module to a compiled model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -31,13 +33,16 @@ from cimc.data.samples import has_independent_rows
 from cimc.errors import CimcError, suggest
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
+from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
-from cimc.ir.provenance import Provenance
+from cimc.ir.provenance import Provenance, StoredPipeline
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
-from cimc.ops.randomness import own_randomness
+from cimc.ops.layer import Layer
+from cimc.passes.rewrite.canonicalize import Canonicalize
 from cimc.passes.standard import PassOptions, standard_passes
-from cimc.pipeline.manager import Context, Observer, run_passes
+from cimc.pipeline.manager import Observer, compiling, run_passes
 from cimc.pipeline.observers import Dumper, History, Printer
+from cimc.pipeline.passes import Context, Pass, Pipeline
 from cimc.progress import Track, silently
 
 
@@ -49,6 +54,7 @@ def compile(
     *,
     input_shape: str | Sequence[int] | Sequence[str] | Sequence[InputSpec] | None = None,
     normalize: str | Preprocessing | None = None,
+    passes: Callable[[Pipeline], Sequence[Pass]] | None = None,
     dump_dir: str | Path | None = None,
     print_after: str | Sequence[str] = (),
     stop_after: str | None = None,
@@ -58,11 +64,43 @@ def compile(
     track: Track = silently,
     **options: Any,
 ) -> CompiledModel:
-    """Compile a copy of `module` for a target. The result is in the same mode as `module`.
+    """Compile a copy of a model for a chip. The result is a trainable module that computes the chip's bits.
 
-    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; without it, the first batch of
-    `data` serves. `options` are those of `PassOptions`: weight_bits, input_bits, digital, layers and so on.
-    Data of a wrong scale or with shifted labels is refused, unless `new_task` says that it is new to the model.
+    Args:
+        module: The float model. It is left untouched, and the result is in the same mode, train or eval.
+        target: A backend's name such as "chipA", the path of a target file, or a `cimc.backends.Backend`.
+        example_inputs: One call's arguments: a tensor, a tuple, or a dict of keywords. By default, the first of `data`.
+        data: What to calibrate on: an iterable of inputs or of (inputs, labels). Without it, inputs are made up.
+        input_shape: Such as (1, 3, 32, 32) or "ids=1,128:int64", where there is neither an example nor data.
+        normalize: How integer pictures become floats: "none", "unit", "imagenet" or "MEAN:STD". Builds remember it.
+        passes: Changes the pipeline, as in `lambda standard: standard.after("canonicalize", MyPass())`.
+        dump_dir: A folder that gets the IR after each pass, its diff, and the output's error against float.
+        print_after: The names of passes whose IR to print.
+        stop_after: The name of the last pass to run. Such a model cannot be exported.
+        seed: Of calibration's random choices. The same model, data and seed give the same result.
+        new_task: The data is new to the model. Else, data of a wrong scale or with shifted labels is refused.
+        observers: Watch each pass, as `cimc.pipeline.observers.Timer` does.
+        track: Wraps long loops, to show progress.
+
+    Keyword Args:
+        weight_bits: One width for the weights of all layers but the first and the last.
+        input_bits: The same for their inputs.
+        digital: Names or patterns of layers to keep on the host, in float.
+        layers: Pins for single layers: a TOML file, or a dict such as `{"conv*": {"input_bits": 6}}`.
+        threshold: The gradient variance ratio (LGVR) from which a layer gets the target's high widths; 1 by default.
+        widest_last: Whether the last layer gets the greatest widths, as the first does; true by default.
+        quantize_outputs: Put a quantizer after every layer, also before adds and outputs.
+        budget: A limit to choose the widths for: "arrays=40", or "energy=2.5uJ" a sample.
+        pack: Let small tiles share arrays.
+        smooth: Move outlier channels from inputs into weights where that helps; true by default.
+        reconstruct: Refit the weights on `data`, under the chip's noise and rounding; true by default.
+        gains: How to calibrate the DAC and ADC gains: "least-error", the default, or "maximum".
+
+    Returns:
+        A `CompiledModel`, called as `module` is. See `cimc.summary`, `cimc.train` and `cimc.export`.
+
+    Raises:
+        CimcError: For a mistake in the arguments, or a model that cannot be captured or does not fit.
     """
     if not isinstance(module, nn.Module):
         raise CimcError(f"cimc.compile takes an nn.Module, not a {type(module).__name__}", "load the model first")
@@ -71,7 +109,8 @@ def compile(
     for name in options.keys() - PassOptions.__dataclass_fields__.keys():
         raise CimcError(f"cimc.compile has no option {name}", suggest(name, PassOptions.__dataclass_fields__))
     backend = find_backend(target)
-    passes = backend.passes(standard_passes(PassOptions(**options), backend.refusal))
+    pipeline = Pipeline(backend.passes(standard_passes(PassOptions(**options))))
+    pipeline = Pipeline(passes(pipeline)) if passes else pipeline
     printed = [print_after] if isinstance(print_after, str) else print_after
     watching = [
         *observers,
@@ -80,14 +119,14 @@ def compile(
         *([Dumper(Path(dump_dir))] if dump_dir else []),
     ]
     wanted = {name for each in watching if isinstance(each, Printer) for name in each.names}
-    names = ["capture", *(each.name for each in passes)]
+    names = ["capture", *(step.name for step in pipeline)]
     for name in sorted({*wanted, stop_after or "capture"} - set(names)):
         raise CimcError(f"{backend.target.name} has no pass {name}", suggest(name, names))
     preprocessing = Preprocessing().with_normalize(normalize) if isinstance(normalize, str) else normalize
     provenance = Provenance(
         name=type(module).__name__, backend=backend.name, preprocessing=preprocessing or Preprocessing()
     )
-    with own_randomness(seed), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with compiling(seed):
         args, kwargs, data = _example(module, example_inputs, data, input_shape)
         captured = capture(module, args, kwargs, backend.target)
         independent = has_independent_rows(captured.graph, captured.signature.inputs, captured.example)
@@ -99,21 +138,44 @@ def compile(
             check_sample(captured.graph, captured.signature, sample, provenance.preprocessing.normalization, {})
         provenance.input_statistics = {} if data is None else input_statistics(captured.signature, sample)
         batches = [tuple(each.cpu().clone() for each in batch) for batch, _ in sample]
+        graph, reference = captured.graph, _float_model_of(captured)
         context = Context(
-            captured.example,
-            batches,
-            [None if each is None else each.cpu() for _, each in sample],
+            example=captured.example,
+            batches=batches,
+            labels=[None if labels is None else labels.cpu() for _, labels in sample],
+            float_model=lambda: copy.deepcopy(reference()),
             guessed=data is None,
+            refusal=backend.refusal,
             notes=captured.notes,
+            track=track,
         )
-        chosen = passes[: names.index(stop_after)] if stop_after else passes
-        run_passes(captured.graph, track(chosen, "passes", len(chosen)), context, watching)
+        for observer in watching:
+            observer.after("capture", graph, context)
+        chosen = pipeline[: names.index(stop_after)] if stop_after else list(pipeline)
+        run_passes(graph, track(chosen, "passes", len(chosen)), context, watching)
         if not stop_after:
-            provenance.diagnosis = diagnose(captured.graph, context.reference, batches[:1])
-    provenance.notes, provenance.passes = context.notes, history.texts
-    model = CompiledModel(captured.graph, context.reference or captured.graph, captured.signature, provenance)
-    model.backend = backend
+            provenance.diagnosis = diagnose(graph, reference(), batches[:1])
+        refused = {
+            layer.name: why for layer in graph.every(Layer) if layer.plan.reason and (why := backend.refusal(layer))
+        }
+        provenance.pipeline = StoredPipeline(passes=tuple(step.stored() for step in chosen), seed=seed, refused=refused)
+        provenance.notes, provenance.passes = context.notes, history.texts
+        model = CompiledModel(graph, reference(), captured.signature, provenance)
+    model.backend, model.passes = backend, chosen
     return _in_the_modes_of(module, model)
+
+
+def _float_model_of(captured: Capture) -> Callable[[], Graph]:
+    """The captured model with its layers and BatchNorm as modules. It is set apart before any pass runs."""
+    captured.graph.annotate(captured.example)
+    graph = copy.deepcopy(captured.graph)
+
+    @cache
+    def canonical() -> Graph:
+        run_passes(graph, [Canonicalize()], Context(captured.example, [], [], lambda: copy.deepcopy(graph)))
+        return graph
+
+    return canonical
 
 
 def _in_the_modes_of(module: nn.Module, model: CompiledModel) -> CompiledModel:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cimc import runtime
-from cimc.api.builds import backend_of
+from cimc.backends.registry import backend_of
 from cimc.data.batches import batch_size, batches_of
 from cimc.data.dataset import Dataset
 from cimc.errors import CimcError

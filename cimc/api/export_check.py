@@ -18,15 +18,18 @@ from torch import Tensor, fx
 from cimc.api.export_example import runnable_example
 from cimc.api.export_ties import Miss, Ties, codes_of, with_codes_as_outputs
 from cimc.errors import CimcError, first_line
-from cimc.ir.fixed_point import keeps_grid
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel, programmed
 from cimc.ir.operators import base_name
+from cimc.ir.values import keeps_grid
 from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.host import BatchNorm
+from cimc.ops.average import Average
+from cimc.ops.host import BatchNorm, Dropout
+from cimc.ops.layer import Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.randomness import own_randomness
 from cimc.ops.rescale import Rescale
+from cimc.ops.training_paths import Passthrough
 from cimc.runtime.onnx_file import FILE, read_model
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-6  # how far float outputs may be apart
@@ -132,7 +135,9 @@ def _is_integer(graph: Graph) -> bool:
 def _is_exact(graph: Graph, node: fx.Node) -> bool:
     """Whether a node gives the same bits in every engine."""
     if node.op == "call_module":
-        return isinstance(graph.op(node), ArrayLayer | Quantizer | Rescale | BatchNorm) or keeps_grid(graph, node)
+        return isinstance(
+            graph.op(node), ArrayLayer | Quantizer | Rescale | BatchNorm | Average | Dropout | Spread | Passthrough
+        )
     return node.op != "call_function" or base_name(node.target) in ("", "sym_size") or keeps_grid(graph, node)
 
 

@@ -4,28 +4,26 @@ import copy
 import itertools
 import math
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cimc import limits
 from cimc.analysis.summaries import summary
 from cimc.api.evaluation import evaluate
 from cimc.data.batches import Data
+from cimc.data.splits import set_aside
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, Target, target_from
-from cimc.ir.graph import Graph, Stage
-from cimc.ir.model import CompiledModel
+from cimc.ir.graph import Graph
+from cimc.ir.model import CompiledModel, check_compiled
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
-from cimc.ops.randomness import own_randomness
 from cimc.ops.rescale import Rescale
-from cimc.passes.calibrate.error_model import weight_noise
 from cimc.passes.plan.fit import NO_ROOM
 from cimc.passes.plan.overrides import check_pins
-from cimc.passes.plan.tile import give_tiles
 from cimc.progress import Track, silently
-from cimc.settings import merged
-from cimc.training import stages
+from cimc.settings import merged, nested
+from cimc.training.replay import Replay
 
 
 def parse_variation(text: str) -> tuple[str, list[Any]]:
@@ -52,49 +50,81 @@ def sweep(
     track: Track = silently,
     metric: str = "auto",
 ) -> list[dict[str, Any]]:
-    """One row for each combination of values. Each is calibrated again, on the inputs of `calibration` or `data`."""
+    """Score a model, and estimate its cost, for each combination of values of some fields of its target.
+
+    Each point replays the model's own passes with their options; a trained model keeps its weights. The point that
+    changes nothing is the model as it is.
+
+    Args:
+        model: A compiled model. It is left untouched.
+        vary: The values to try for each dotted field, such as `{"adc.bits": [3, 4, 5]}`.
+        data: What to score on.
+        calibration: Inputs to calibrate on. Without them, a part of `data` is set aside for that, and not scored.
+        trials: How many noisy chips to score at each point.
+        track: Wraps long loops, to show progress.
+        metric: As for `cimc.evaluate`.
+
+    Returns:
+        One row a point: its values, the scores `float`, `noise_free`, `mean` and `std`, its `arrays` and costs, and
+        whether it is the model `as_built`.
+    """
+    check_compiled(model, "cimc.sweep")
     limits.SWEEP.check(math.prod(map(len, vary.values())), "the sweep")
-    if {"array.max_chips", "array.per_chip"} & set(vary) and any(
-        NO_ROOM in each.reason for each in model.graph.every(Layer)
-    ):
-        raise CimcError(
-            "some layers of this build did not fit, and a sweep moves none onto arrays",
-            "compile once for each number of chips",
-        )
     points = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
     targets = [_changed(model.graph.target, point) for point in points]
-    rows = []
+    data = list(data) if isinstance(data, Iterator) else data
+    if calibration is None and set(targets) - {model.graph.target}:
+        calibration, data = set_aside(data, model.signature)
+    replay, rows = Replay(model, () if calibration is None else calibration, track=track), []
     for point, target in track(zip(points, targets, strict=True), "points", len(points)):
-        with own_randomness(0):
-            other = retargeted(model, target, data if calibration is None else calibration)
-        scores = evaluate(other, data, trials, track=track, metric=metric)
-        facts = summary(other)
+        as_built = target == model.graph.target
+        other = model if as_built else retargeted(replay, target)
+        scores, facts = evaluate(other, data, trials, track=track, metric=metric), summary(other)
         rows.append(
             point
             | {key: scores[key] for key in ("metric", "float", "noise_free", "mean", "std")}
-            | {"arrays": facts["arrays"], **facts["cost"]}
+            | {"arrays": facts["arrays"], **facts["cost"], "as_built": as_built}
         )
     return rows
 
 
-def retargeted(model: CompiledModel, target: Target, data: Data) -> CompiledModel:
-    """A copy for another chip of the same kind. It keeps trained weights, and their steps unless widths change."""
-    other = copy.deepcopy(model).eval()
-    graph, old = other.graph, other.graph.target
-    graph.target = other.reference.target = target
-    for op in graph.ops.values():
-        if isinstance(op, ArrayLayer) and isinstance(target, AnalogTarget):
-            op.target, op.gains = target, None
-        if isinstance(op, Rescale) and isinstance(target, AnalogTarget):
-            op.widths = target.rescale
-    _plan_again(graph, old)
-    if graph.stage == Stage.FOLDED:
-        give_tiles(graph)
-    if model.provenance.trained and old.precision == target.precision:
-        stages.map_to_chip(other, data)
-    else:
-        stages.calibrate(other, data)
+def retargeted(replay: Replay, target: Target) -> CompiledModel:
+    """A copy of the replay's model for another chip of the same kind."""
+    model = replay.model
+    provenance = model.provenance.model_copy(update={"calibration": "data", "guessed_scales": {}})
+    fresh = None if provenance.trained else replay.compiled_afresh(target)
+    graph = fresh.to(model.graph.device) if fresh else copy.deepcopy(model.graph).eval()
+    other = CompiledModel(graph, model.reference, model.signature, provenance)
+    if not fresh:
+        old = model.graph.target
+        _move_to(graph, target)
+        start = "sensitivity" if old.precision != target.precision else "tile" if provenance.trained else "fake-quant"
+        replay.of(other).refit(start, provenance.trained, previous=model.graph)
     return other
+
+
+def _move_to(graph: Graph, target: Target) -> None:
+    """Give a finished graph another target. What no longer suits is left for the passes to refit."""
+    old, graph.target = graph.target, target
+    for _, layer in graph.calls(Layer):
+        check_pins(layer.name, layer.pins, target)
+    if not (isinstance(old, AnalogTarget) and isinstance(target, AnalogTarget)):
+        return
+    if old.array.most_arrays != target.array.most_arrays and any(
+        NO_ROOM in layer.plan.reason for layer in graph.every(Layer)
+    ):
+        raise CimcError(
+            "some layers of this build did not fit, and a sweep moves no trained layer onto arrays",
+            "compile once for each number of chips",
+        )
+    for rescale in graph.every(Rescale):
+        rescale.widths = target.rescale
+    for _, layer in graph.calls(ArrayLayer):
+        if layer.gains:
+            del graph.ops[graph.key_of(layer.gains)]
+        layer.target, layer.gains = target, None
+        if (old.array, old.encoding) != (target.array, target.encoding):
+            layer.tile_map = None
 
 
 def _changed(target: Target, point: Mapping[str, Any]) -> Target:
@@ -105,27 +135,5 @@ def _changed(target: Target, point: Mapping[str, Any]) -> Target:
                 f"{target.name} has no arrays, and so no {field}", "vary its precision, or compile for a chip"
             )
         value = [value] if field.endswith(".levels") and isinstance(value, int) else value
-        for key in reversed(field.split(".")):
-            value = {key: value}
-        values = merged(values, value)
+        values = merged(values, nested(field, value))
     return target_from(values, "--vary")
-
-
-def _plan_again(graph: Graph, old: Target) -> None:
-    """A layer that had the low, the high or the greatest width gets the new one of that kind."""
-    layers = [layer for _, layer in graph.calls(Layer)]
-    for layer in layers:
-        check_pins(layer.name, layer.pins, graph.target)
-        kinds = ["high", "low"] if (layer.sensitivity or 0) >= 1 else ["low", "high"]
-        kinds = ["max"] if layer in (layers[0], layers[-1]) else kinds
-        for name in ("input_bits", "weight_bits"):
-            before, now = getattr(old.precision, name), getattr(graph.target.precision, name)
-            if (bits := getattr(layer, name)) and not getattr(layer.pins, name):
-                same_kind = (getattr(now, kind) or bits for kind in kinds if getattr(before, kind) == bits)
-                setattr(layer, name, next(same_kind, min(bits, now.max)))
-    for layer in layers:
-        if layer.source:
-            layer.input_bits = max(each.input_bits or 0 for each in layers if each.source is layer.source)
-        layer.set_bits(layer.input_bits, layer.weight_bits)
-        if layer.weight_quantizer:
-            layer.weight_quantizer.noise = weight_noise(layer, graph.target)

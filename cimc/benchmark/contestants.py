@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from cimc.api import builds, engines
 from cimc.benchmark.torch_loop import torch_loop
 from cimc.errors import CimcError
-from cimc.ir.model import CompiledModel, programmed
+from cimc.ir.model import CompiledModel
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.devices import narrow_gradients
+from cimc.ops.execution import Chip
 
 Work = Callable[[], Any]
 
@@ -52,10 +53,7 @@ def forwards(model: CompiledModel, module: nn.Module, x: Tensor, folder: Path) -
 
 def _on_a_chip(model: CompiledModel, x: Tensor) -> Work:
     twin = copy.deepcopy(model).eval()
-    with programmed(twin):
-        chips = [(layer, layer.chip) for layer in twin.graph.every(ArrayLayer)]
-    for layer, chip in chips:
-        layer.chip = chip
+    twin.graph.set_mode(chip=Chip((0,)))
     return torch.no_grad()(lambda: twin(x))
 
 

@@ -4,12 +4,15 @@ import io
 import json
 import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import typer
 
 from cimc.cli import compiling, explaining, listing, running, timing, training, zoo
-from cimc.errors import CimcError, first_line
+from cimc.errors import CimcError, CimcWarning, first_line
 
 app = typer.Typer(
     help="Compile and train PyTorch models for analog compute-in-memory chips.",
@@ -49,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has ± and µ
     try:
-        app(_one_value_each(words), prog_name="cimc", obj=words)
+        with _warnings_as_notes():
+            app(_one_value_each(words), prog_name="cimc", obj=words)
     except Exception as error:
         if (fault := _users_fault(error)) is None:
             raise
@@ -58,6 +62,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         if "--json" in words:
             print(json.dumps({"error": fault.message, "hint": fault.hint}))
         sys.exit(2)
+
+
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    usual, shown = warnings.showwarning, set[str]()
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if category is not CimcWarning:
+            usual(message, category, *where)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            print(f"note: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=CimcWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _users_fault(error: Exception) -> CimcError | None:

@@ -82,7 +82,7 @@ def passes_command(target: Annotated[str, Option(help="Whose passes.")] = "chipA
     from cimc.passes.standard import PassOptions, standard_passes
 
     backend = find_backend(target)
-    passes = backend.passes(standard_passes(PassOptions(), backend.refusal))
+    passes = backend.passes(standard_passes(PassOptions()))
     rows = [("capture", "Trace the model to an FX graph, in train and in eval mode.")]
     rows += [(each.name, (inspect.getdoc(each) or "").partition("\n")[0]) for each in passes]
     if as_json:

@@ -10,7 +10,8 @@ from cimc.emit.builder import Builder
 from cimc.hardware.target import AnalogTarget
 from cimc.kernels.patches import Window
 from cimc.kernels.pulses import pulse_table
-from cimc.runtime.program import LayerRecord, TileRecord
+from cimc.kernels.tiling import Tile
+from cimc.runtime.program import LayerRecord
 
 QUANTIZE_INPUTS = ["x", "step", "low", "high"]
 RESCALE_INPUTS = ["acc", "multiplier", "offset", "shift", "low", "high"]
@@ -38,17 +39,17 @@ def rescale(op: Builder) -> str:
     return op.Clip(op.Cast(result, to=TensorProto.FLOAT), "low", "high")
 
 
-def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[TileRecord]) -> str:
+def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[Tile]) -> str:
     """From codes in the layout of the float layer to accumulators as [part, *positions, column].
 
-    `cells` is [group, row, cell × column], and the three tables are [row tile, group, 1, cell × column].
+    `cells` is [group, row, plane × column], and the three tables are [row tile, group, 1, plane × column]. The planes
+    go by column copy, and then by cell.
     """
     groups, cells = layer.window.groups, target.cells(layer.weight_bits)
+    digits = np.arange(layer.column_copies * cells, dtype=np.int32) % cells  # of each plane
     places = target.conversion_places(layer.input_bits, layer.signed)
     dac_levels = {tile.dac_level for tile in tiles}
-    heights = list(
-        {tile.part // cells: min(tile.rows, layer.rows) for tile in sorted(tiles, key=lambda each: each.part)}.values()
-    )
+    heights = list({tile.block.row_tile: min(tile.block.rows, layer.rows) for tile in tiles}.values())
     codes, index, positions = _addressed(op, layer.window, layer.rows // math.prod(layer.window.kernel) * groups)
     # A DAC level that never meets the pulse limit only scales the sums, so all such levels share one product.
     limited = sorted(level for level in dac_levels if target.dac.limits(level))
@@ -76,7 +77,7 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
         acc = op.Add(acc, op.Mul(part, np.int32(place))) if acc else part
     if any(tile.zero for tile in tiles):
         zeros = np.repeat(
-            [next(each.zero for each in tiles if each.cell == cell) for cell in range(cells)], layer.columns // groups
+            [next(each.zero for each in tiles if each.cell == cell) for cell in digits], layer.columns // groups
         )
         levels = op.Cast(op.Mul(op.Mul("dac_level", "copies"), "adc_level"), to=TensorProto.DOUBLE)
         factor = op.Cast(
@@ -87,11 +88,11 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
         share = op.Cast(op.Round(op.Mul(op.Cast(driven, to=TensorProto.FLOAT), factor)), to=TensorProto.INT32)
         acc = op.Sub(op.Reshape(acc, op.Shape(share)), share)
     acc = op.Transpose(
-        op.Reshape(acc, [len(heights), groups, -1, cells, layer.columns // groups]), perm=[0, 3, 2, 1, 4]
+        op.Reshape(acc, [len(heights), groups, -1, len(digits), layer.columns // groups]), perm=[0, 3, 2, 1, 4]
     )
     if cells > 1:
-        acc = op.Mul(acc, (1 << np.arange(cells, dtype=np.int32) * target.cell.bits).reshape(-1, 1, 1, 1))
-    return op.Reshape(acc, op.Concat([len(heights) * cells], positions, [layer.columns], axis=0))
+        acc = op.Mul(acc, (1 << digits * target.cell.bits).reshape(-1, 1, 1, 1))
+    return op.Reshape(acc, op.Concat([len(heights) * len(digits)], positions, [layer.columns], axis=0))
 
 
 def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | None, str]:
@@ -140,7 +141,7 @@ def _tile_sums(
     target: AnalogTarget,
     heights: list[int],
 ) -> str:
-    """int32 [row tile, group, pulse × position, cell × column]."""
+    """int32 [row tile, group, pulse × position, plane × column]."""
     zero, groups = -int(table.min()), layer.window.groups
     # On AVX2, ONNX Runtime's byte product saturates above 128.
     narrow = table.max() + zero <= 128 and target.cell.bits < 8

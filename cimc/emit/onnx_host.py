@@ -1,7 +1,6 @@
 """The host's operators through torch's ONNX exporter, with an opaque node for each of cimc's own."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -11,25 +10,18 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, fx, nn
 
 from cimc.emit.builder import Builder
-from cimc.emit.onnx_loops import scan
 from cimc.emit.substitutes import for_export
+from cimc.emit.writer import OnnxWriter
 from cimc.errors import CimcError, first_line
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
 from cimc.ir.tracing import quiet_tracing, traced
-from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.layer import Layer
-from cimc.ops.quantizer import Quantizer
-from cimc.ops.recurrent import Recurrence
-from cimc.ops.rescale import Rescale
 
 OPSET = 21
 _MOST_BYTES = 2e9  # a protobuf message ends at 2^31
 _OPAQUE = "ai.cimc.opaque"
-
-# Writes the nodes of one op, given its key and its input's name, and returns its output's name.
-Expansion = Callable[[Builder, str, str], str]
 
 
 class _Host(nn.Module):
@@ -45,13 +37,9 @@ class _Host(nn.Module):
         key = str(node.target)
         if node in self.looped:
             return [None]
-        if isinstance(op, Recurrence):
-            _, gates, state = args[0]
-            return [_opaque(key, (gates, state), [gates.shape[0], *state.shape])]
-        if isinstance(op, ArrayLayer):
-            return [_opaque(key, args[0], op.output_shape(args[0][0].shape))]
-        if isinstance(op, Quantizer | Rescale):
-            return [_opaque(key, args[0], args[0][0].shape)]
+        if op.writes_onnx():
+            tensors = tuple(argument for argument in args[0] if isinstance(argument, Tensor))
+            return [_opaque(key, tensors, op.output_shape(*(tensor.shape for tensor in tensors)))]
         if isinstance(op, Layer) and op.weight_quantizer:
             return [_quantized_product(op, args[0][0], _opaque(key, (), op.filters().shape))]
         return [op(*args[0])]
@@ -68,11 +56,14 @@ def _opaque(key: str, inputs: tuple[Tensor, ...], shape: Any) -> Tensor:
     return torch.onnx.ops.symbolic(f"{_OPAQUE}::Op", inputs, {"key": key}, dtype=torch.float32, shape=shape, version=1)
 
 
-def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
-    """An eval-mode model as ONNX, where `expand` writes each array layer, quantizer, rescale and quantized weight."""
+def exported(model: CompiledModel, writer: OnnxWriter) -> onnx.ModelProto:
+    """An eval-mode model as ONNX, where the ops that have a form of their own write it with `writer`."""
     host = _converted(model)
     opaque = [node for node in host.graph if node.domain == _OPAQUE]
-    parts = {node.outputs[0].name: _expanded(model.graph, node, expand) for node in opaque}
+    by_key = {node.target: node for node, _ in model.graph.calls(Op)}
+    parts = {
+        node.outputs[0].name: _expanded(writer, by_key[node.attributes["key"].as_string()], node) for node in opaque
+    }
     _check_size(host, parts.values())
     host.opset_imports.pop(_OPAQUE, None)
     proto = ir.to_proto(host)
@@ -85,16 +76,16 @@ def exported(model: CompiledModel, expand: Expansion) -> onnx.ModelProto:
     return proto
 
 
-def _expanded(graph: Graph, node: ir.Node, expand: Expansion) -> Builder:
+def _expanded(writer: OnnxWriter, node: fx.Node, opaque: ir.Node) -> Builder:
     """The nodes and constants that take the place of an opaque node."""
-    key, inputs = node.attributes["key"].as_string(), [str(value.name) for value in node.inputs if value]
-    op = Builder(f"{key}/{node.outputs[0].name}/")
-    if isinstance(module := graph.ops[key], Recurrence):
-        scan(op, module.cell, inputs[0], inputs[1], partial(_loop_body, graph, key, expand))
-    else:
-        expand(op, key, inputs[0] if inputs else "")
-    op.nodes[-1].output[0] = str(node.outputs[0].name)
-    return op
+    inputs, output = [str(value.name) for value in opaque.inputs if value], str(opaque.outputs[0].name)
+    part = writer.branch(f"{node.target}/{output}/")
+    layer = writer.graph.op_of(node, Layer)
+    result = part.weights(layer) if layer and not layer.writes_onnx() else part.write(node, *inputs)
+    if not part.nodes or part.nodes[-1].output[0] != result:
+        part.Identity(result)
+    part.nodes[-1].output[0] = output
+    return part
 
 
 def _check_size(host: ir.Model, parts: Iterable[Builder]) -> None:
@@ -103,25 +94,6 @@ def _check_size(host: ir.Model, parts: Iterable[Builder]) -> None:
     size += sum(len(constant.raw_data) for part in parts for constant in part.constants)
     if size > _MOST_BYTES:
         raise CimcError(f"model.onnx would take {size / 1e9:.1f} GB, and ONNX ends at 2", "compile the model in parts")
-
-
-def smoothed(op: Builder, quantizer: Quantizer, x: str) -> str:
-    return x if (factors := quantizer.smoothing()) is None else op.Mul(x, factors.cpu().numpy())
-
-
-def _loop_body(graph: Graph, key: str, expand: Expansion, op: Builder, x: str) -> str:
-    end = next(node for node, _ in graph.calls(Recurrence) if node.target == key)
-    for node in graph.loop(end)[1:]:
-        layer = graph.op_of(node, Layer)
-        if layer is None or isinstance(layer, ArrayLayer):
-            x = expand(op, str(node.target), x)
-        else:
-            weights = (
-                expand(op, str(node.target), "") if layer.weight_quantizer else layer.filters().detach().cpu().numpy()
-            )
-            bias = [] if layer.bias is None else [layer.bias.detach().cpu().numpy()]
-            x = op.Unsqueeze(op.Gemm(op.Squeeze(x, [0]), weights, *bias, transB=1), [0])
-    return x
 
 
 def _converted(model: CompiledModel) -> ir.Model:

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from cimc.emit.builder import Builder
-from cimc.emit.onnx_host import exported, smoothed
+from cimc.emit.onnx_host import exported
+from cimc.emit.writer import OnnxWriter
 from cimc.ir.model import CompiledModel
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
@@ -26,11 +26,7 @@ _INT2_OPSET, _INT2_IR_VERSION = 25, 13
 
 
 def qdq_model(model: CompiledModel) -> onnx.ModelProto:
-    def expand(op: Builder, key: str, x: str) -> str:
-        module = model.graph.ops[key]
-        return _activation(op, module, x) if isinstance(module, Quantizer) else _weights(op, module)  # type: ignore[arg-type]
-
-    proto = exported(model, expand)
+    proto = exported(model, _QdqWriter(model.graph))
     if any(each.data_type == TensorProto.INT2 for each in proto.graph.initializer):
         # From opset 21 to this one, operators only gained types.
         next(each for each in proto.opset_import if not each.domain).version = _INT2_OPSET
@@ -38,24 +34,25 @@ def qdq_model(model: CompiledModel) -> onnx.ModelProto:
     return proto
 
 
-def _activation(op: Builder, quantizer: Quantizer, x: str) -> str:
-    """Narrow activations ride in unsigned bytes, and Max and Min hold them to their width.
+class _QdqWriter(OnnxWriter):
+    def quantized(self, quantizer: Quantizer, x: str) -> str:
+        """Narrow activations ride in unsigned bytes, and Max and Min hold them to their width.
 
-    ONNX Runtime would look through a Clip, and fuse the operator before it into an integer one, which rounds the
-    bias, rounds float weights, and cannot take narrow ones.
-    """
-    step, (low, high) = np.float32(quantizer.step().item()), quantizer.codes
-    container_bits = 8 if quantizer.bits <= 8 else 16
-    zero = np.array(2 ** (container_bits - 1) if quantizer.signed else 0, f"uint{container_bits}")
-    clamped = op.Min(op.Max(smoothed(op, quantizer, x), low * step), high * step)
-    return op.DequantizeLinear(op.QuantizeLinear(clamped, step, zero), step, zero)
+        ONNX Runtime would look through a Clip, and fuse the operator before it into an integer one, which rounds the
+        bias, rounds float weights, and cannot take narrow ones.
+        """
+        step, (low, high) = np.float32(quantizer.step().item()), quantizer.codes
+        container_bits = 8 if quantizer.bits <= 8 else 16
+        zero = np.array(2 ** (container_bits - 1) if quantizer.signed else 0, f"uint{container_bits}")
+        clamped = self.Min(self.Max(x, low * step), high * step)
+        return self.DequantizeLinear(self.QuantizeLinear(clamped, step, zero), step, zero)
 
-
-def _weights(op: Builder, layer: Layer) -> str:
-    quantizer: Quantizer = layer.weight_quantizer  # type: ignore[assignment]
-    filters = layer.filters().detach()
-    codes = (filters / quantizer.step_for(filters)).round().clamp(*quantizer.codes).cpu().numpy().astype(np.int16)
-    kind, zero = next(form for bits, form in _WEIGHT_TYPES.items() if bits >= quantizer.bits)
-    dtype, steps = helper.tensor_dtype_to_np_dtype(kind), quantizer.step().detach().cpu().numpy()
-    zeros = [np.full(steps.shape, zero, dtype)] if zero else []
-    return op.DequantizeLinear((codes + zero).astype(dtype), steps, *zeros, axis=0)
+    def weights(self, layer: Layer) -> str:
+        if (quantizer := layer.weight_quantizer) is None:
+            return super().weights(layer)
+        filters = layer.filters().detach()
+        codes = (filters / quantizer.step_for(filters)).round().clamp(*quantizer.codes).cpu().numpy().astype(np.int16)
+        kind, zero = next(form for bits, form in _WEIGHT_TYPES.items() if bits >= quantizer.bits)
+        dtype, steps = helper.tensor_dtype_to_np_dtype(kind), quantizer.step().detach().cpu().numpy()
+        zeros = [np.full(steps.shape, zero, dtype)] if zero else []
+        return self.DequantizeLinear((codes + zero).astype(dtype), steps, *zeros, axis=0)

@@ -1,7 +1,9 @@
 """An FX graph with the ops and tensors that it uses."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from itertools import chain
 from typing import Any, TypeVar
@@ -16,6 +18,8 @@ from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import any_operator, base_name, name_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
+from cimc.ops.execution import Chip, Mode
+from cimc.ops.layer import Layer
 from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ops.rescale import Rescale
 
@@ -49,16 +53,28 @@ class Graph(nn.Module):
         self.target = target
         self.stage = Stage.CAPTURED
         self.packed = False  # whether small tiles share arrays
+        self.samples = 1  # in the example that gave the nodes their shapes
+        self.mode = Mode()
         self.fx = fx.Graph()
         self.ops = nn.ModuleDict()
         self.tensors = nn.Module()
 
     def __getstate__(self) -> dict[str, Any]:
         """Neither ATen operators nor a long chain of nodes can be pickled as they are."""
-        return super().__getstate__() | {"fx": [node_record(node) for node in self.fx.nodes]}
+        nodes = [(node_record(node), node.meta) for node in self.fx.nodes]
+        return super().__getstate__() | {"fx": nodes, "mode": replace(self.mode, chip=None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"fx": graph_of(state["fx"], any_operator)})
+        super().__setstate__(state | {"fx": graph_of((record for record, _ in state["fx"]), any_operator)})
+        for node, (_, meta) in zip(self.fx.nodes, state["fx"], strict=True):
+            node.meta = dict(meta)
+
+    def set_mode(self, mode: Mode | None = None, **changes: Any) -> None:
+        """Set how the array layers compute: a whole `Mode`, or some of its fields. Each gets its share of a chip."""
+        self.mode = mode = replace(mode or self.mode, **changes)
+        for index, (_, layer) in enumerate(self.calls(ArrayLayer)):
+            chip = mode.chip and Chip((*mode.chip.seed, index), mode.chip.share, mode.chip.age)
+            layer.mode = replace(mode, chip=chip)
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         return self.run_nodes([inputs])[0]
@@ -135,13 +151,20 @@ class Graph(nn.Module):
 
     @torch.no_grad()
     def annotate(self, example: Batch) -> list[Tensor]:
-        """Run one batch, and note each tensor's shape and dtype on its node."""
+        """Run one batch, and note each tensor's shape and dtype on its node, and each layer's multiplications."""
 
         def note(node: fx.Node, results: list[Any]) -> None:
             if isinstance(results[0], Tensor):
                 node.meta.update(shape=tuple(results[0].shape), dtype=results[0].dtype)
 
-        return self.run_nodes([example], observe=note)[0]
+        outputs, self.samples = self.run_nodes([example], observe=note)[0], samples_in(example)
+        for node, layer in self.calls(Layer):
+            layer.macs = math.prod(node.meta["shape"]) * layer.rows // self.samples
+        return outputs
+
+    def outputs_per_sample(self, node: fx.Node) -> int:
+        """How many values a node gives for one sample, at the captured size."""
+        return math.prod(node.meta.get("shape", ())) // self.samples
 
     def analog_target(self) -> AnalogTarget:
         if not isinstance(self.target, AnalogTarget):
@@ -161,7 +184,7 @@ class Graph(nn.Module):
 
     def calls(self, kind: type[Kind]) -> list[tuple[fx.Node, Kind]]:
         """The nodes whose op is of a kind, in order."""
-        return [(node, op) for node in self.fx.nodes if (op := self.op_of(node, kind))]
+        return [(node, op) for node in self.fx.nodes if (op := self.op_of(node, kind)) is not None]
 
     def every(self, kind: type[Kind]) -> Iterator[Kind]:
         """The ops of a kind, also those that are only linked to."""
@@ -198,14 +221,40 @@ class Graph(nn.Module):
         new.meta = old.meta | new.meta
         self.fx.erase_node(old)
 
+    def take_values_of(self, other: "Graph") -> bool:
+        """Become what `other` is, and keep the same ops and parameters. False, and no change, where its ops differ."""
+
+        def outline(graph: Graph) -> tuple[Any, ...]:
+            return {key: type(op) for key, op in graph.ops.items()}, graph.state_dict().keys()
+
+        if outline(self) != outline(other):
+            return False
+        values = other.to(self.device).state_dict()
+        for key, tensor in self.state_dict(keep_vars=True).items():
+            tensor.data, tensor.grad = values[key], None
+        twins: dict[Any, Any] = {op: self.ops[key] for key, op in other.ops.items()}
+        for op, twin in twins.items():
+            for name, value in op.field_values().items():
+                if not isinstance(value, Tensor):
+                    setattr(twin, name, twins[value] if isinstance(value, Op) else value)
+        self.fx, self.packed = other.fx, other.packed
+        self.set_mode(bit_aligned=other.mode.bit_aligned)
+        return True
+
     def prune(self) -> None:
-        """Drop the nodes that no output needs, and the tensors that no node reads."""
+        """Drop the nodes that no output needs, and the ops and tensors that no node uses."""
         for node in reversed(self.fx.nodes):
             if not node.users and node.op not in ("placeholder", "output"):
                 self.fx.erase_node(node)
         read = {node.target for node in self.fx.nodes if node.op == "get_attr"}
         for key in self.tensors.state_dict().keys() - read:
             delattr(self.tensors, key)
+        used, pending = set[Op](), [op for _, op in self.calls(Op)]
+        while pending:
+            used.add(op := pending.pop())
+            pending += [link for link in op.links() if link not in used]
+        for key in [key for key, op in self.ops.items() if op not in used]:
+            del self.ops[key]
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
@@ -245,7 +294,8 @@ def on_host(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 def _free_key(name: str, owner: nn.Module) -> str:
     stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "model"
-    stem = "_" * stem[0].isdigit() + stem
+    if stem[0].isdigit():
+        stem = "_" + stem
     key, count = stem, 1
     while hasattr(owner, key):
         count += 1

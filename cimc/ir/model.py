@@ -10,22 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from cimc.errors import CimcError
-from cimc.hardware.target import age_in_seconds
+from cimc.hardware.target import AnalogTarget, age_in_seconds
 from cimc.ir.graph import Graph
+from cimc.ir.migration import upgrade_state
 from cimc.ir.provenance import Provenance
+from cimc.ir.saving import checked_settings, settings_of
 from cimc.ir.signature import Signature
 from cimc.kernels.devices import check_age
 from cimc.ops import ranks
-from cimc.ops.array_layer import ArrayLayer, Chip
+from cimc.ops.base import Op
+from cimc.ops.execution import Chip
 from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
 from cimc.settings import differences
-
-# Settings that training changes and that are not tensors. They travel with the state dict.
-_LIVE_FIELDS = (
-    *("bits", "signed", "smoothed", "noise", "input_bits", "weight_bits", "bit_aligned"),
-    *("fraction_bits", "input_fraction_bits", "frozen", "sensitivity"),
-)
+from cimc.storage.formats import FORMAT
 
 
 class CompiledModel(nn.Module):
@@ -39,11 +37,12 @@ class CompiledModel(nn.Module):
         super().__init__()
         self.graph, self.signature, self.provenance = graph, signature, provenance
         self.backend: Any = None  # the one that compiled it; a loaded model finds it by the name in `provenance`
+        self.passes: list[Any] | None = None  # likewise: those that compiled it
         self._agreed = False
         # Not a submodule: optimizers and train() must not reach the float model.
         self.reference: Graph
         self.__dict__["reference"] = reference.eval().requires_grad_(False)
-        self.register_load_state_dict_pre_hook(_refuse_foreign_state)
+        self.register_load_state_dict_pre_hook(_prepare_for_state)
         self.train(graph.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,21 +88,25 @@ class CompiledModel(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """JSON in a tensor, so that the state dict suits safetensors too."""
-        live = {
-            key: {name: getattr(op, name) for name in _LIVE_FIELDS if hasattr(op, name)}
-            for key, op in self.graph.ops.items()
-        }
+        settings = {key: settings_of(op) for key, op in self.graph.ops.items() if isinstance(op, Op)}
         known = self.provenance.model_dump(include={"calibration", "guessed_scales", "trained", "lineage"})
-        state = {"target": self.graph.target.model_dump(mode="json"), "ops": live, "provenance": known}
-        return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
+        state = {
+            "format": FORMAT,
+            "target": self.graph.target.model_dump(mode="json"),
+            "bit_aligned": self.graph.mode.bit_aligned,
+            "ops": settings,
+            "provenance": known,
+        }
+        return _encoded(state)
 
     def set_extra_state(self, state: Tensor) -> None:
         decoded = _decoded(state)
         known = {"lineage": []} | decoded["provenance"]  # a state without a lineage descends from no build
         self.provenance = Provenance.model_validate(self.provenance.model_dump() | known)
-        for key, fields in decoded["ops"].items():
-            for name in fields.keys() & set(_LIVE_FIELDS):
-                setattr(self.graph.ops[key], name, fields[name])
+        for op, settings in _settings_by_op(self.graph, decoded).items():
+            for name, value in settings.items():
+                setattr(op, name, value)
+        self.graph.set_mode(bit_aligned=decoded["bit_aligned"])
         self.train(self.training)
 
 
@@ -127,26 +130,31 @@ def programmed(model: CompiledModel, seed: int | None = 0, age: str | float | No
     `age` is the time since programming, such as "1h"; without it, the target's own applies. A seed of None takes
     the model off any chip.
     """
-    elapsed = age_in_seconds(age)
-    layers = [layer for _, layer in model.graph.calls(ArrayLayer)]
-    if layers:
-        check_age(model.graph.analog_target(), elapsed)
-    before = [layer.chip for layer in layers]
-    for index, layer in enumerate(layers):
-        layer.chip = None if seed is None else Chip((seed % 2**64, index), age=elapsed)
+    elapsed, before = age_in_seconds(age), model.graph.mode.chip
+    if isinstance(model.graph.target, AnalogTarget):
+        check_age(model.graph.target, elapsed)
+    model.graph.set_mode(chip=None if seed is None else Chip((seed % 2**64,), age=elapsed))
     try:
         yield model
     finally:
-        for layer, chip in zip(layers, before, strict=True):
-            layer.chip = chip
+        model.graph.set_mode(chip=before)
+
+
+def _encoded(state: dict[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
+
+
+def _settings_by_op(graph: Graph, state: dict[str, Any]) -> dict[Op, dict[str, Any]]:
+    ops: Any = graph.ops
+    return {ops[key]: checked_settings(ops[key], saved) for key, saved in state["ops"].items()}
 
 
 def _decoded(state: Tensor) -> dict[str, Any]:
     return json.loads(np.asarray(state.cpu()).tobytes())
 
 
-def _refuse_foreign_state(model: CompiledModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Runs before any tensor is copied, so a refusal leaves the model whole."""
+def _prepare_for_state(model: CompiledModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Refuse another model's state, before any tensor is copied, and make room for the gains of other tiles."""
     if prefix + "_extra_state" not in state:
         return
     saved = _decoded(state[prefix + "_extra_state"])
@@ -156,12 +164,21 @@ def _refuse_foreign_state(model: CompiledModel, state: dict[str, Any], prefix: s
             raise CimcError(f"the state was saved for {key} = {theirs}, and this model has {ours}", hint)
     for key in sorted(saved["ops"].keys() ^ set(model.graph.ops)):
         raise CimcError(f"the state was saved for another graph: only one of the two has {key}", hint)
-    for key, own in model.graph.state_dict().items():
-        if (theirs := state.get(f"{prefix}graph.{key}", own)).shape != own.shape:
-            raise CimcError(
-                f"the state has {key} of shape {list(theirs.shape)}, and this model {list(own.shape)}",
-                f"{hint}; after a recipe that adds row copies, load the build instead",
-            )
+    own = model.graph.state_dict(keep_vars=True)
+    given = {key: state.get(f"{prefix}graph.{key}", tensor) for key, tensor in own.items()}
+    if "format" not in saved:
+        upgrade_state(saved, model.graph, given)
+        state[prefix + "_extra_state"] = _encoded(saved)
+    _settings_by_op(model.graph, saved)
+    of_gains = {tensor for gains in model.graph.every(Gains) for tensor in (*gains.parameters(), *gains.buffers())}
+    resized = [key for key, tensor in own.items() if given[key].shape != tensor.shape]
+    for key in resized:
+        if own[key] not in of_gains:
+            shapes = list(given[key].shape), list(own[key].shape)
+            raise CimcError(f"the state has {key} of shape {shapes[0]}, and this model {shapes[1]}", hint)
+    for key in resized:
+        own[key].data = own[key].new_empty(given[key].shape)
+        own[key].grad = None
 
 
 def check_compiled(model: object, function: str) -> None:

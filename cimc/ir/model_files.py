@@ -9,6 +9,7 @@ from safetensors.torch import load, save
 
 from cimc.errors import CimcError
 from cimc.hardware.target import target_from
+from cimc.ir.migration import upgrade_build
 from cimc.ir.model import CompiledModel
 from cimc.ir.provenance import Provenance
 from cimc.ir.saving import dump_graph, restore_graph
@@ -43,13 +44,16 @@ def read_model_files(folder: Path) -> CompiledModel:
                 f"{folder / name}.safetensors is damaged, or belongs to another build", "restore the folder from a copy"
             )
         target = target_from(record["target"], str(folder / "graph.json"))
+        whole = record.get("crc32") in (None, _checksum(record))
+        if record["format"] == 1:
+            upgrade_build(record, tensors, target)
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
         signature = Signature.model_validate(record["signature"])
         provenance = Provenance.model_validate(record["provenance"])
         ends = len(graph.fx.find_nodes(op="placeholder")), len(graph.fx.output_node().args[0])  # type: ignore[arg-type]
         if ends != (len(signature.inputs), len(signature.output_names())):
             raise ValueError("the graph does not have the inputs and outputs of its signature")
-        if record.get("crc32") not in (None, _checksum(record)):
+        if not whole:
             raise ValueError("its checksum is wrong")
     return CompiledModel(graph, reference, signature, provenance)
 

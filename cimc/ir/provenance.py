@@ -2,12 +2,27 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputStatistics
+from cimc.settings import Record
 
 Calibration = Literal["data", "sample", "batchnorm", "normal"]
+
+
+class StoredPass(Record):
+    name: str
+    class_name: str = ""
+    options: dict[str, Any] | None  # None where they are not known, or not JSON
+
+
+class StoredPipeline(Record):
+    """All that it takes to compile the float model again."""
+
+    passes: tuple[StoredPass, ...] = ()
+    seed: int = 0
+    refused: dict[str, str] = Field(default_factory=dict)  # the layers that the backend refused, with its reasons
 
 
 class Provenance(BaseModel):
@@ -21,6 +36,7 @@ class Provenance(BaseModel):
     guessed_scales: dict[str, float] = {}  # the root mean square of each float input, while calibration is a guess
     input_statistics: dict[str, InputStatistics] = {}  # of each float input, in the real data of its calibration
     preprocessing: Preprocessing = Preprocessing()
+    pipeline: StoredPipeline = StoredPipeline()
     passes: dict[str, str] = {}  # those that ran, each with the IR that it left
     diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
     trained: bool = False

@@ -1,48 +1,20 @@
 """A graph as JSON and tensors, with no pickle and no code."""
 
-from collections.abc import Iterator
 from dataclasses import fields
 from functools import cache
-from itertools import chain
 from typing import Any, get_args, get_type_hints
 
 import torch
-from pydantic import TypeAdapter
+from pydantic import PositiveInt, TypeAdapter
 from torch import Tensor, nn
 
 from cimc.hardware.target import Target
-from cimc.ir.graph import Graph, Stage, first_input
+from cimc.ir import subgraphs  # noqa: F401 (it defines ops that a build may name)
+from cimc.ir.graph import Graph, Stage
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import lookup
-from cimc.ir.subgraphs import CustomGradient, TrainingOnly
 from cimc.ir.verification import faults
-from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.average import Average
-from cimc.ops.base import Op
-from cimc.ops.gains import Gains
-from cimc.ops.host import BatchNorm, Dropout, DropoutRate
-from cimc.ops.layer import Layer, Spread
-from cimc.ops.quantizer import Quantizer
-from cimc.ops.recurrent import HiddenStates, Recurrence
-from cimc.ops.rescale import Rescale
-from cimc.ops.training_paths import ByMode, Refusal, StopGradient, TrainingBranch, TrainingSize
-
-_OPS = (
-    ArrayLayer,
-    Average,
-    BatchNorm,
-    Dropout,
-    DropoutRate,
-    Gains,
-    HiddenStates,
-    Layer,
-    Quantizer,
-    Recurrence,
-    Rescale,
-    Spread,
-    *(ByMode, CustomGradient, Refusal, StopGradient, TrainingBranch, TrainingOnly, TrainingSize),
-)
-_KINDS: dict[str, Any] = {kind.kind: kind for kind in _OPS}
+from cimc.ops.base import Op, op_class
 
 
 def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -65,7 +37,7 @@ def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
             return {"op": keys[value]}
         if isinstance(value, Tensor):
             return tensor_record(value, f"ops.{keys[op]}.{name}")
-        return None if value is None else _adapter(_KINDS[op.kind], name).dump_python(value, mode="json")
+        return _dumped(op, name)
 
     ops = {
         keys[op]: {"kind": op.kind} | {name: field_record(op, name) for name in op.field_values() if name != "target"}
@@ -76,6 +48,8 @@ def dump_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return {
         "stage": graph.stage.name.lower(),
         "packed": graph.packed,
+        "samples": graph.samples,
+        "bit_aligned": graph.mode.bit_aligned,
         "ops": ops,
         "tensors": held,
         "nodes": nodes,
@@ -87,6 +61,7 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
     graph = Graph(target)
     graph.stage = Stage[record["stage"].upper()]
     graph.packed = bool(record["packed"])
+    graph.samples = TypeAdapter(PositiveInt).validate_python(record["samples"])
 
     @cache
     def tensor(key: str, trainable: bool | None) -> Tensor:
@@ -107,7 +82,7 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
     @cache
     def op(key: str) -> Op:
         saved = dict(record["ops"][key])
-        kind = _KINDS[saved.pop("kind")]
+        kind: Any = op_class(saved.pop("kind"))
         values = {name: field(kind, name, value) for name, value in saved.items()}
         return kind(**values, **{each.name: target for each in fields(kind) if each.name == "target"})
 
@@ -118,19 +93,26 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
     for node in graph.fx.find_nodes(op="get_attr"):
         if node.target not in record["tensors"]:
             raise ValueError(f"{node.target} is not a tensor of the graph")
-    for fault in chain(faults(graph), _shape_faults(graph)):
+    for fault in faults(graph):
         raise ValueError(fault)
+    graph.set_mode(bit_aligned=bool(record["bit_aligned"]))
     return graph.eval()
 
 
-def _shape_faults(graph: Graph) -> Iterator[str]:
-    for node, layer in graph.calls(Layer):
-        if tuple(layer.output_shape(first_input(node).meta["shape"])) != node.meta["shape"]:
-            yield f"the geometry of {layer.name} does not give its output's shape"
-    for node, average in graph.calls(Average):
-        axes = set(range(len(first_input(node).meta["shape"]))) & set(average.axes)
-        if len(axes) != len(average.axes) or bool(average.size) == (average.form == "mean"):
-            yield f"the axes of {average.name} do not suit its input"
+def settings_of(op: Op) -> dict[str, Any]:
+    """What training changes in an op besides its tensors, as JSON values."""
+    return {name: _dumped(op, name) for name in op.trained_settings}
+
+
+def checked_settings(op: Op, saved: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `settings_of`. A wrong value raises ValueError."""
+    kind: type = type(op)
+    return {name: _adapter(kind, name).validate_python(saved[name]) for name in op.trained_settings if name in saved}
+
+
+def _dumped(op: Op, name: str) -> Any:
+    kind: type = type(op)
+    return None if (value := getattr(op, name)) is None else _adapter(kind, name).dump_python(value, mode="json")
 
 
 @cache

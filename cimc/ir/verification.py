@@ -7,20 +7,37 @@ import torch
 from torch import fx
 
 from cimc.errors import CimcError, first_line
-from cimc.ir.graph import Graph, Stage, first_input
+from cimc.ir.graph import Graph, Stage
 from cimc.ir.operators import is_allowed, name_of
-from cimc.ir.values import code_source
+from cimc.ir.values import input_types, types_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.layer import Layer
 
 
 def verify(graph: Graph) -> None:
-    for fault in faults(graph):
+    """Check a graph that a pass has left, and whose shapes may so be out of date."""
+    for fault in faults(graph, shapes=False):
         raise CimcError(f"the graph is not valid: {fault}", "the pass that ran last is at fault")
 
 
-def faults(graph: Graph) -> Iterator[str]:
+def faults(graph: Graph, shapes: bool = True) -> Iterator[str]:
+    """What is wrong with a graph. Read only as far as the first: the later checks rely on the earlier."""
+    yield from _structure_faults(graph)
+    types = types_of(graph, shapes)
+    for node, op in graph.calls(Op):
+        inputs = input_types(node, types)
+        yield from op.check(*inputs)
+        if shapes and isinstance(op, Layer) and tuple(op.output_shape(inputs[0].shape or ())) != types[node].shape:
+            yield f"the geometry of {op.name} does not give its output's shape"
+    for _, layer in graph.calls(ArrayLayer):
+        if graph.stage >= Stage.TILED and not (layer.gains and layer.tile_map):
+            yield f"{layer.name} has no tiles"
+        if graph.stage >= Stage.FOLDED and not layer.rescale:
+            yield f"{layer.name} has no rescale"
+
+
+def _structure_faults(graph: Graph) -> Iterator[str]:
     try:
         graph.fx.lint()
     except RuntimeError as error:
@@ -40,20 +57,13 @@ def faults(graph: Graph) -> Iterator[str]:
             yield f"%{node.name} calls {name_of(node.target)}, which is not an allowed operator"
     owned = set(graph.ops.values())
     for op in graph.every(Op):
-        for link in op.field_values().values():
-            if isinstance(link, Op) and link not in owned:
+        if "kind" not in vars(type(op)):
+            yield f"{type(op).__name__} has no kind of its own, so it could not be loaded again"
+        for link in op.links():
+            if link not in owned:
                 yield f"{op.name} links to a {link.kind} that the graph does not hold"
-        if any(each.dtype != torch.float32 for each in op.parameters()):
+        if any(parameter.dtype != torch.float32 for parameter in op.parameters()):
             yield f"{op.name} has a parameter that is not float32"
-    for node, layer in graph.calls(Layer):
-        if layer.source and layer.source.log_step.ndim:
-            yield f"the input of {layer.name} has more than one step"
-        if layer.source and code_source(graph, first_input(node)) is not layer.source:
-            yield f"the input of {layer.name} does not come from its quantizer"
-        if layer.weight_quantizer and layer.weight_quantizer.log_step.shape != (layer.columns,):
-            yield f"{layer.name} does not have one weight step a column"
-        if isinstance(layer, ArrayLayer):
-            yield from _array_faults(layer, graph.stage)
 
 
 def _suits_its_op(graph: Graph, node: fx.Node) -> bool:
@@ -61,13 +71,3 @@ def _suits_its_op(graph: Graph, node: fx.Node) -> bool:
     needed = sum(each.default is each.empty for each in parameters)
     any_count = any(each.kind is each.VAR_POSITIONAL for each in parameters)
     return (any_count or len(node.args) == needed) and all(isinstance(each, fx.Node) for each in node.args)
-
-
-def _array_faults(layer: ArrayLayer, stage: Stage) -> Iterator[str]:
-    if stage >= Stage.TILED and not layer.gains:
-        yield f"{layer.name} has no tiles"
-    for tile in layer.tiles():
-        if not 1 <= tile.copies <= layer.target.array.rows // tile.block.rows:
-            yield f"a tile of {layer.name} with {tile.copies} copies does not fit its array"
-    if stage >= Stage.FOLDED and not layer.rescale:
-        yield f"{layer.name} has no rescale"

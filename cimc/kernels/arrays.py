@@ -8,7 +8,7 @@ import numpy as np
 
 from cimc.hardware.target import AnalogTarget
 from cimc.kernels.patches import code_type
-from cimc.kernels.tiling import Tile
+from cimc.kernels.tiling import Tile, diagonal, weights_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,15 @@ class Arrays:
     @cached_property
     def columns(self) -> int:
         return max(tile.column_slice.stop for tile in self.tiles)
+
+    def dense(self, rows: int) -> np.ndarray:
+        """All cells as [column copy, cell, column, row], for a layer whose groups have `rows` rows each."""
+        copies, digits = (max(getattr(tile, name) for tile in self.tiles) + 1 for name in ("column_copy", "cell"))
+        matrix = np.zeros((copies, digits, self.columns, rows), np.int16)
+        for tile, cells in zip(self.tiles, self.cells, strict=True):
+            groups = -(-tile.block.rows // rows)
+            matrix[tile.column_copy, tile.cell][weights_of(tile.block, rows)] = diagonal(cells, groups)
+        return matrix
 
     def periphery(self, index: int) -> Periphery:
         if self.peripheries:

@@ -33,7 +33,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     bases,
     ids,  # each position's number in the stream of read noise
     offsets,
-    cells,  # [cell, column, row], in fixed point
+    cells,  # [column copy × cell, column, row], in fixed point
     edges,  # where the row tiles begin and end
     scales,  # these three are [part, column]: the DAC level times the copies,
     gains,  # the ADC's gain,
@@ -56,6 +56,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     out_high,
     MODE: tl.constexpr,  # 0 weighs the accumulators, 1 rescales them, and 2 gives the residuals of the gains
     CELLS: tl.constexpr,
+    COPIES: tl.constexpr,  # of the columns
     CELL_BITS: tl.constexpr,
     PULSES: tl.constexpr,
     DAC_BITS: tl.constexpr,
@@ -82,11 +83,11 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     places = _mix(tl.load(ids + position, is_position, 0).to(tl.uint32) + whole_seed.to(tl.uint32))
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     integers = tl.zeros((HEIGHT, WIDTH), tl.int64)
-    entries = row_tiles * CELLS * columns
-    for part in range(row_tiles * CELLS):
+    entries = row_tiles * COPIES * CELLS * columns
+    for part in range(row_tiles * COPIES * CELLS):
         cell, entry = part % CELLS, part * columns + column
-        first = tl.load(edges + part // CELLS) // RUN
-        end = tl.load(edges + part // CELLS + 1) // RUN * RUN
+        first = tl.load(edges + part // (COPIES * CELLS)) // RUN
+        end = tl.load(edges + part // (COPIES * CELLS) + 1) // RUN * RUN
         scale = tl.load(scales + entry, is_column, 0)[None, :]
         gain = tl.load(gains + entry, is_column, 0)[None, :]
         if NOISY:
@@ -106,7 +107,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
                     codes + base[:, None] + (offset + tl.arange(0, DEPTH) % RUN)[None, :], (row < end)[None, :], 0
                 )
                 digit = _digits(code, pulse * DAC_BITS, DAC_BITS, SIGNED)
-                at = (cell * columns + column).to(tl.int64)[None, :] * rows + row[:, None]
+                at = (part % (COPIES * CELLS) * columns + column).to(tl.int64)[None, :] * rows + row[:, None]
                 held = tl.load(cells + at, (row < end)[:, None] & is_column[None, :], 0)
                 if WIDE:
                     lower = held.to(tl.int8)

@@ -129,7 +129,7 @@ def program(
     owners,
     row_tile_of,
     seed,
-    cells,  # the results: [cell, column, row] in fixed point,
+    cells,  # the results: [column copy × cell, column, row] in fixed point,
     errors,  # and how far each weight is from its code
     columns,
     rows,
@@ -138,19 +138,25 @@ def program(
     least_spread,  # from which rounding's own variance is taken off the draw
     greatest,
     CELLS: tl.constexpr,
+    COPIES: tl.constexpr,  # of the columns
     CELL_BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     column, at, inside = _in_span(rows, BLOCK)
     code = rint(tl.div_rn(tl.load(filters + at, inside, 0.0), tl.load(steps + column)))
-    magnitude = tl.where(code == code, tl.abs(code), 0.0).to(tl.int32)
-    part, error = tl.load(row_tile_of + at % rows) * CELLS, -code
-    for cell in tl.static_range(CELLS):
-        digit = (magnitude >> cell * CELL_BITS & (1 << CELL_BITS) - 1).to(tl.float32)
-        sigma = spread * tl.rsqrt(tl.load(copies + tl.load(owners + (part + cell) * columns + column)).to(tl.float32))
-        sigma = tl.sqrt(sigma * sigma - tl.where(sigma >= least_spread, 1 / 12, 0.0))
-        drawn = tl.randn(tl.load(seed) + cell, at.to(tl.int32)) * sigma
-        held = rint(_held(tl.where(code < 0, -digit, digit) * fixed_steps + drawn, -greatest, greatest))
-        tl.store(cells + cell * tl.cast(columns, tl.int64) * rows + at, held.to(tl.int32), inside)
-        error += tl.div_rn(held * (1 << cell * CELL_BITS), fixed_steps)
+    whole = tl.where(code == code, code, 0.0).to(tl.int32)
+    part, error = tl.load(row_tile_of + at % rows) * (COPIES * CELLS), -code
+    for copy in range(COPIES):
+        # As `tiling.dithered`. The lift keeps the dividend positive, since this division rounds toward zero.
+        share = (whole + ((copy + at % rows) % COPIES).to(tl.int32) + COPIES * 65536) // COPIES - 65536
+        for cell in tl.static_range(CELLS):
+            plane = copy * CELLS + cell
+            digit = (tl.abs(share) >> cell * CELL_BITS & (1 << CELL_BITS) - 1).to(tl.float32)
+            row_copies = tl.load(copies + tl.load(owners + (part + plane) * columns + column))
+            sigma = spread * tl.rsqrt(row_copies.to(tl.float32))
+            sigma = tl.sqrt(sigma * sigma - tl.where(sigma >= least_spread, 1 / 12, 0.0))
+            drawn = tl.randn(tl.load(seed) + plane, at.to(tl.int32)) * sigma
+            held = rint(_held(tl.where(share < 0, -digit, digit) * fixed_steps + drawn, -greatest, greatest))
+            tl.store(cells + plane * tl.cast(columns, tl.int64) * rows + at, held.to(tl.int32), inside)
+            error += tl.div_rn(held * (1 << cell * CELL_BITS), fixed_steps)
     tl.store(errors + at, error, inside)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -26,15 +26,17 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    """One cell of every weight of a block, with its gains."""
+    """One cell of every weight of a block, in one of its column copies, with its gains."""
 
     block: Block
     cell: int
-    part: int  # a column's tiles are numbered row_tile * cells + cell
+    part: int  # a column's tiles are numbered by row tile, then column copy, then cell
     dac_level: int
     adc_level: int
-    copies: int = 1
+    copies: int = 1  # of its rows
     zero: int = 0  # with offset-coded cells, the value that stands for a weight of 0
+    column_copy: int = 0
+    number: int = 0  # of its block, in the layer
 
     def gain(self, target: AnalogTarget) -> float:
         """From one copy's sum of digits times cells to the ADC's codes."""
@@ -85,15 +87,32 @@ def most_copies(block: Block, target: AnalogTarget) -> int:
 
 
 def tiles_of(
-    blocks: list[Block], weight_bits: int, target: AnalogTarget, gains: Callable[[int, int], Sequence[int]]
+    blocks: Sequence[Block],
+    weight_bits: int,
+    target: AnalogTarget,
+    gains: Callable[[int, int], Sequence[int]],
+    column_copies: int = 1,
 ) -> list[Tile]:
-    """A layer's tiles, block by block. `gains` gives the DAC level, ADC level and copies for a cell and a block."""
+    """A layer's tiles, block by block. `gains` gives the DAC level, ADC level and row copies for a cell and a block."""
     zeros = split_cells(np.zeros((), np.int16), weight_bits, target).tolist()
-    return [
-        Tile(block, cell, block.row_tile * len(zeros) + cell, *gains(cell, index), zero=zero)  # type: ignore[misc]
-        for index, block in enumerate(blocks)
-        for cell, zero in enumerate(zeros)
-    ]
+    tiles = []
+    for number, block in enumerate(blocks):
+        for copy, (cell, zero) in product(range(column_copies), enumerate(zeros)):
+            part = (block.row_tile * column_copies + copy) * len(zeros) + cell
+            dac_level, adc_level, row_copies = gains(cell, number)
+            tiles.append(Tile(block, cell, part, dac_level, adc_level, row_copies, zero, copy, number))
+    return tiles
+
+
+def dithered(codes: np.ndarray, copies: int) -> np.ndarray:
+    """[column, row] codes as [copy, column, row] codes that are `copies` times as coarse, and add up to them.
+
+    The copies take turns at rounding up, from row to row, so that none has a bias that would use up its ADC's range.
+    """
+    if copies == 1:
+        return codes[None]
+    turns = (np.arange(copies, dtype=codes.dtype)[:, None, None] + np.arange(codes.shape[1]) % copies) % copies
+    return (codes + turns.astype(codes.dtype)) // copies
 
 
 def split_cells(codes: np.ndarray, weight_bits: int, target: AnalogTarget) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Average pooling and means of fixed-point values."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from cimc.ops.base import Op
 from cimc.ops.rescale import FractionBits, with_gradient
+from cimc.ops.values import Fixed, ValueType
 
 
 @dataclass(eq=False, repr=False)
@@ -20,6 +22,7 @@ class Average(Op):
     """
 
     kind = "average"
+    trained_settings = ("fraction_bits",)
 
     name: str
     form: Literal["mean", "adaptive", "window"]
@@ -81,6 +84,17 @@ class Average(Op):
         ends = (starts + size).clamp(max=length + padding)
         inside = starts.clamp(min=0), ends.clamp(max=length)
         return *inside, ends - starts if self.count_padding else inside[1] - inside[0]
+
+    def result_type(self, *inputs: ValueType) -> ValueType:
+        return Fixed(self)
+
+    def check(self, *inputs: ValueType) -> Iterator[str]:
+        if not isinstance(inputs[0], Fixed):
+            yield f"the input of the average {self.name} is not fixed point"
+        shape = inputs[0].shape
+        known = set(self.axes) if shape is None else set(self.axes) & set(range(len(shape)))
+        if len(known) != len(self.axes) or bool(self.size) == (self.form == "mean"):
+            yield f"the axes of {self.name} do not suit its input"
 
     def details(self) -> list[str]:
         extent = f"axes={list(self.axes)}" if self.form == "mean" else f"{self.form}={list(self.size)}"

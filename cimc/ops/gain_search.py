@@ -13,7 +13,7 @@ from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.devices import cell_error
 from cimc.kernels.patches import Patches
-from cimc.kernels.tiling import Tile, most_copies
+from cimc.kernels.tiling import Tile
 from cimc.ops.array_layer import ArrayLayer
 
 GainRule = Literal["least-error", "maximum"]
@@ -25,7 +25,7 @@ _GRID = 2 ** (np.arange(-1, 21) / 4)  # gains to try, against the one at which t
 @torch.no_grad()
 def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule) -> None:
     """Set every tile's levels from the largest values and, under `least-error`, go on to the least squared error."""
-    if layer.gains is None:
+    if layer.gains is None or layer.tile_map is None:
         return
     arrays, pins = layer.arrays(), layer.pins
     size = _CONVERSIONS // (len(arrays.places) * max(tile.block.columns for tile in arrays.tiles) * len(inputs))
@@ -39,17 +39,19 @@ def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule)
     if layer.rescale and layer.rescale.norm:
         importance = importance * layer.rescale.norm.affine()[0]
     importance = (importance / importance.abs().max().clamp(min=1e-300)).float().square().cpu()
-    cells = arrays.tiles[-1].cell + 1
+    room = layer.tile_map.row_copies()
     for index, tile in enumerate(arrays.tiles):
+        if tile.column_copy:  # the copies' sums are alike, so the first speaks for all
+            continue
         search = _TileSearch(arrays, index, samples, importance[tile.column_slice])
         dac_levels = [pins.dac_level] if pins.dac_level else list(layer.target.dac.levels)
         adc_levels = np.array([pins.adc_level] if pins.adc_level else layer.target.adc.levels)
-        copies = pins.copies or most_copies(tile.block, layer.target)
+        copies = pins.copies or room[tile.number]
         if rule == "maximum":
             choice = search.from_maximum(dac_levels, adc_levels, copies, largest)
         else:
             choice = search.least_error(dac_levels, adc_levels, [copies] if pins.copies else _fewer(copies))
-        layer.gains.set(tile.cell, index // cells, *choice)
+        layer.gains.set(tile.cell, tile.number, *choice)
 
 
 def _fewer(copies: int) -> list[int]:

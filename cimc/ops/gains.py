@@ -1,6 +1,7 @@
 """The DAC and ADC gains of a layer's tiles."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from cimc.ops.base import Op
 
 @dataclass(eq=False, repr=False)
 class Gains(Op):
-    """Latent levels in the log domain, and row copies, as [cell, block].
+    """Latent levels in the log domain, and row copies, as [cell, block]. Column copies share them.
 
     There is a row for every cell that training may use, so that a change of width replaces no parameter.
     """
@@ -26,14 +27,20 @@ class Gains(Op):
     log_adc: nn.Parameter
     copies: Tensor
 
-    def tiles(self, blocks: list[Block], weight_bits: int) -> list[Tile]:
+    def tiles(self, blocks: Sequence[Block], weight_bits: int, column_copies: int) -> list[Tile]:
         """The tiles, block by block, each with the realisable levels nearest to its latent ones."""
         tables = (
             _nearest(self.log_dac, self.target.dac.levels),
             _nearest(self.log_adc, self.target.adc.levels),
             self.copies.tolist(),
         )
-        return tiles_of(blocks, weight_bits, self.target, lambda cell, block: [each[cell][block] for each in tables])
+        return tiles_of(
+            blocks,
+            weight_bits,
+            self.target,
+            lambda cell, block: [table[cell][block] for table in tables],
+            column_copies,
+        )
 
     def set(self, cell: int, block: int, dac_level: int, adc_level: int, copies: int) -> None:
         self.log_dac.data[cell, block] = math.log(dac_level)

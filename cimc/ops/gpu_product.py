@@ -13,7 +13,7 @@ from cimc.hardware.target import AnalogTarget, Encoding
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import LEAST_STEPS, ReadNoise, fixed_point
 from cimc.kernels.patches import Window, addresses
-from cimc.kernels.tiling import Block, diagonal, most_copies, tiles_of, weights_of
+from cimc.kernels.tiling import Block, most_copies, tiles_of
 from cimc.ops import accelerator
 from cimc.ops.gains import Gains
 from cimc.ops.proxy import sampled_positions
@@ -54,15 +54,21 @@ class _Layout:
 
 @cache
 def _layout(
-    blocks: tuple[Block, ...], rows: int, weight_bits: int, target: AnalogTarget, device: torch.device
+    blocks: tuple[Block, ...],
+    rows: int,
+    weight_bits: int,
+    column_copies: int,
+    target: AnalogTarget,
+    device: torch.device,
 ) -> _Layout:
-    tiles = tiles_of(list(blocks), weight_bits, target, lambda cell, block: (1, 1))
-    cells = target.cells(weight_bits)
-    tables = np.zeros((4, tiles[-1].part + 1, tiles[-1].column_slice.stop), np.int64)
+    tiles = tiles_of(blocks, weight_bits, target, lambda cell, block: (1, 1, 1), column_copies)
+    tables = np.zeros(
+        (4, max(tile.part for tile in tiles) + 1, max(tile.column_slice.stop for tile in tiles)), np.int64
+    )
     for index, tile in enumerate(tiles):
         width = tile.block.columns
         tables[:, tile.part, tile.column_slice] = np.broadcast_arrays(
-            tile.cell * len(blocks) + index // cells, index, np.arange(width), width
+            tile.cell * len(blocks) + tile.number, index, np.arange(width), width
         )
     edges = np.array([*sorted({block.row % rows for block in blocks}), rows], np.int32)
     row_tile_of = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
@@ -102,12 +108,12 @@ class Product:
         weights: Quantizer,
         gains: Gains,
         window: Window,
-        blocks: list[Block],
+        blocks: tuple[Block, ...],
         rows: int,
     ) -> None:
         self.target, self.source, self.window, self.blocks = gains.target, source, window, blocks
-        self.weight_bits, self.copies = weights.bits, gains.copies
-        self.layout = _layout(tuple(blocks), rows, weights.bits, gains.target, x.device)
+        self.weight_bits, self.column_copies, self.copies = weights.bits, weights.column_copies, gains.copies
+        self.layout = _layout(blocks, rows, weights.bits, weights.column_copies, gains.target, x.device)
         with torch.no_grad():
             self.weight_steps, input_step = weights.step(), source.step()
             self._encode(x.movedim(-1 - len(window.kernel), -1).contiguous(), input_step)
@@ -159,7 +165,9 @@ class Product:
         count = target.cells(self.weight_bits)
         columns = len(matrix)
         rows = len(layout.row_tile_of)
-        self.cells = matrix.new_empty(count, columns, rows, dtype=torch.int8 if greatest < 128 else torch.int16)
+        self.cells = matrix.new_empty(
+            self.column_copies * count, columns, rows, dtype=torch.int8 if greatest < 128 else torch.int16
+        )
         self.read_step = ReadNoise(share * target.noise.read).step
         self.seed = torch.randint(2**62, (1,), device=matrix.device)
         errors = torch.empty_like(matrix)
@@ -170,6 +178,7 @@ class Product:
             *(columns, rows, float(self.steps), self.steps * sigma, LEAST_STEPS),
             float(min(greatest, _LARGEST_WIDE_CELL)),
             CELLS=count,
+            COPIES=self.column_copies,
             CELL_BITS=target.cell.bits,
             BLOCK=accelerator.BLOCK,
         )
@@ -179,9 +188,7 @@ class Product:
         """Take a chip that the host has programmed, so that a seed gives the same chip on every device."""
         device, rows = self.codes.device, len(self.layout.row_tile_of)
         if device not in arrays.packed:
-            dense = np.zeros((arrays.tiles[-1].cell + 1, arrays.columns, rows), np.int16)
-            for tile, cells in zip(arrays.tiles, arrays.cells, strict=True):
-                dense[tile.cell][weights_of(tile.block, rows)] = diagonal(cells, -(-tile.block.rows // rows))
+            dense = arrays.dense(rows).reshape(-1, arrays.columns, rows)
             held = dense.astype(np.int8) if np.abs(dense).max() < 128 else dense.clip(max=_LARGEST_WIDE_CELL)
             arrays.packed[device] = torch.from_numpy(held).to(device)
         self.cells, self.steps, self.read_step = arrays.packed[device], arrays.steps, noise.step
@@ -230,7 +237,7 @@ class Product:
         rescale: Tensor | None = None,
         limits: tuple[int, int] = (0, 0),
     ) -> None:
-        target, layout, (cells, columns, rows) = self.target, self.layout, self.cells.shape
+        target, layout, (planes, columns, rows) = self.target, self.layout, self.cells.shape
         width = columns // self.window.groups
         strip = min(_WIDEST if mode == _WEIGHTED else _WIDEST // 2, max(16, 1 << (width - 1).bit_length()))
         accelerator.launch(
@@ -241,7 +248,8 @@ class Product:
             *(len(bases), rows, width, columns, len(layout.edges) - 1),
             *(1 / self.steps, self.read_step, *map(float, target.adc.codes), *limits),
             MODE=mode,
-            CELLS=cells,
+            CELLS=planes // self.column_copies,
+            COPIES=self.column_copies,
             CELL_BITS=target.cell.bits,
             PULSES=len(self._places()),
             DAC_BITS=target.dac.bits,

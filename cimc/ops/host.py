@@ -9,11 +9,13 @@ from torch.nn import functional
 
 from cimc.errors import CimcError
 from cimc.ops.base import Op
+from cimc.ops.values import Codes, Real, ValueType
 
 
 @dataclass(eq=False, repr=False)
 class BatchNorm(Op):
     kind = "batch_norm"
+    trained_settings = ("frozen",)
 
     name: str
     weight: nn.Parameter | None
@@ -55,7 +57,7 @@ class BatchNorm(Op):
         return scale, shift if self.bias is None else shift + self.bias
 
     def details(self) -> list[str]:
-        return [f"channels={len(self.running_mean)}" + " frozen" * self.frozen]
+        return [f"channels={len(self.running_mean)}" + (" frozen" if self.frozen else "")]
 
 
 DropoutForm = Literal["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"]
@@ -71,6 +73,10 @@ class Dropout(Op):
 
     def forward(self, x: Tensor) -> Tensor:
         return getattr(torch, self.form)(x, self.rate, True) if self.training else x
+
+    def result_type(self, *inputs: ValueType) -> ValueType:
+        """It does nothing in eval mode. In train mode it would take codes off their grid."""
+        return Real() if isinstance(inputs[0], Codes) else inputs[0]
 
     def details(self) -> list[str]:
         return [f"rate={self.rate:g}"]

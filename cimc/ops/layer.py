@@ -1,36 +1,27 @@
 """The one form of every product with a fixed weight."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget, Bits, Count
+from cimc.hardware.target import AnalogTarget
 from cimc.kernels.patches import Window
+from cimc.kernels.tile_map import TileMap
 from cimc.kernels.tiling import Block, blocks_of
 from cimc.ops.base import Op
+from cimc.ops.plan import LayerPlan, Pins
 from cimc.ops.quantizer import Quantizer
-from cimc.settings import Settings
+from cimc.ops.values import Codes, ValueType
+from cimc.settings import validated
 
 # How the user's parameter holds the weights: (out, in, ...), (in, out), or as a transposed convolution does.
 Layout = Literal["out_in", "in_out", "transposed"]
-
-
-class Pins(Settings):
-    """What the user fixed for a layer. Neither the passes nor training change it."""
-
-    placed: Literal["array", "digital"] | None = None
-    input_bits: Annotated[Bits | Literal["float"] | None, Field(union_mode="left_to_right")] = None
-    weight_bits: Annotated[Bits | Literal["float"] | None, Field(union_mode="left_to_right")] = None
-    dac_level: Count | None = None
-    adc_level: Count | None = None
-    copies: Count | None = None
-    tile_rows: Count | None = None  # at most; shorter tiles take more arrays, and leave room for more copies
 
 
 @dataclass(eq=False, repr=False)
@@ -38,6 +29,7 @@ class Layer(Op):
     """A linear layer or a convolution, in float or with quantized weights."""
 
     kind = "layer"
+    trained_settings = ("plan",)
 
     name: str
     weight: nn.Parameter
@@ -46,13 +38,58 @@ class Layer(Op):
     layout: Layout = "out_in"
     macs: int = 0  # for one sample, at the captured size
     pins: Pins = Pins()  # noqa: RUF009 (frozen)
-    sensitivity: float | None = None
-    input_bits: int | None = None  # the plan; during training the quantizers may be wider for a while
-    weight_bits: int | None = None
-    reason: str = ""  # why it stays off the arrays
+    plan: LayerPlan = LayerPlan()  # noqa: RUF009 (frozen)
     source: Quantizer | None = None  # of its input
     weight_quantizer: Quantizer | None = None
     mask: Tensor | None = field(default_factory=lambda: None)  # shaped as `weight`; 0 where a weight is pruned
+    rewritten: bool = False  # a pass made it from the user's layer `name`, so the float model has no such layer
+
+    @property
+    def input_bits(self) -> int | None:
+        """The planned width of its input; None is float. Setting it replaces the plan."""
+        return self.plan.input_bits
+
+    @input_bits.setter
+    def input_bits(self, bits: int | None) -> None:
+        self.replan(input_bits=bits)
+
+    @property
+    def weight_bits(self) -> int | None:
+        """The planned width of its weights; None is float. Setting it replaces the plan."""
+        return self.plan.weight_bits
+
+    @weight_bits.setter
+    def weight_bits(self, bits: int | None) -> None:
+        self.replan(weight_bits=bits)
+
+    def replan(self, **changes: Any) -> None:
+        """Replace the plan by one with some fields changed."""
+        self.plan = validated(LayerPlan, self.plan.model_dump() | changes, f"the plan of {self.name}")
+
+    def derived(self, filters: Tensor, bias: Tensor | None = None, window: Window | None = None) -> "Layer":
+        """A new layer that stands for this one, or for a part of it: it has the same name, pins and plan.
+
+        Args:
+            filters: its weights, as [out, in / groups, *kernel].
+            bias: one value for each output, or None.
+            window: its geometry, where that differs from this layer's.
+        """
+        trainable = self.weight.requires_grad
+        weight = nn.Parameter(filters.detach().clone(memory_format=torch.contiguous_format), trainable)
+        own_bias = None if bias is None else nn.Parameter(bias.detach().clone(), trainable)
+        return Layer(self.name, weight, own_bias, window or self.window, pins=self.pins, plan=self.plan, rewritten=True)
+
+    def prune(self, keep: Tensor) -> None:
+        """Hold at zero, in calibration, training and the cells, every weight where `keep` is false.
+
+        `keep` is shaped as `filters()`.
+        """
+        mask = self._swapped(keep.to(self.weight.dtype)).contiguous()
+        self.mask = mask if self.mask is None else mask * self.mask
+
+    def kept(self) -> Tensor | None:
+        """The pruning mask, shaped as `filters()`."""
+        return None if self.mask is None else self._swapped(self.mask)
 
     @property
     def rank(self) -> int:
@@ -74,9 +111,14 @@ class Layer(Op):
         """How many inputs meet in one output."""
         return self.weight.numel() // self.columns
 
+    def planned_tiles(self, target: AnalogTarget) -> TileMap:
+        """The usual tile map for its plan, without places."""
+        return TileMap.of(self.blocks(target), target, self.plan.column_copies, self.pins.copies)
+
     def blocks(self, target: AnalogTarget) -> list[Block]:
+        """How its plan cuts its matrix."""
         groups = self.window.groups
-        return blocks_of(self.rows, self.columns // groups, groups, target, self.pins.tile_rows)
+        return blocks_of(self.rows, self.columns // groups, groups, target, self.plan.tile_rows)
 
     def filters(self) -> Tensor:
         """The weights as (out, in, ...), whatever the parameter's layout, and with the input's smoothing undone."""
@@ -140,7 +182,18 @@ class Layer(Op):
         geometry = window.stride, window.padding, window.dilation, False, [0] * self.rank, window.groups
         return torch.ops.aten.convolution_backward(grad, x, filters, None, *geometry, [*wanted, False])[:2]
 
-    def output_shape(self, shape: tuple[int, ...]) -> list[int]:
+    def check(self, *inputs: ValueType) -> Iterator[str]:
+        if self.source and self.source.log_step.ndim:
+            yield f"the input of {self.name} has more than one step"
+        if self.source and inputs[0] != Codes(self.source):
+            yield f"the input of {self.name} does not come from its quantizer"
+        if self.weight_quantizer and self.weight_quantizer.log_step.shape != (self.columns,):
+            yield f"{self.name} does not have one weight step a column"
+        if self.mask is not None and self.mask.shape != self.weight.shape:
+            yield f"the mask of {self.name} is not shaped as its weights"
+
+    def output_shape(self, *shapes: Sequence[int]) -> list[int]:
+        shape = shapes[0]
         space = shape[len(shape) - self.rank :]
         return [*shape[: self.channel_axis], self.columns, *self.window.positions(space)]
 
@@ -162,14 +215,25 @@ class Layer(Op):
         for name, usual in (("kernel", None), ("stride", 1), ("dilation", 1), ("padding", 0)):
             if any(size != usual for size in getattr(window, name)):
                 words.append(f"{name}={'x'.join(map(str, getattr(window, name)))}")
-        words += [f"groups={window.groups}"] * (window.groups > 1) + ["bias"] * (self.bias is not None)
+        if window.groups > 1:
+            words.append(f"groups={window.groups}")
+        if self.bias is not None:
+            words.append("bias")
+        if self.mask is not None:
+            words.append(f"pruned={1 - self.mask.mean().item():.0%}")
         lines = [" ".join(words)]
-        if self.sensitivity is not None:
+        if self.plan.sensitivity is not None:
             widths = f"input_bits={self.input_bits or 'float'} weight_bits={self.weight_bits or 'float'}"
-            lines.append(f"lgvr={self.sensitivity:.3g} {widths}")
+            lines.append(f"lgvr={self.plan.sensitivity:.3g} {widths}")
+            if self.plan.tile_rows:
+                lines[-1] += f" tile_rows={self.plan.tile_rows}"
+            if self.plan.column_copies > 1:
+                lines[-1] += f" column_copies={self.plan.column_copies}"
         if self.weight_quantizer:
             lines.append(f"weights: {self.weight_quantizer.details()[0]}")
-        return lines + [f"digital: {self.reason}"] * bool(self.reason)
+        if self.plan.reason:
+            lines.append(f"digital: {self.plan.reason}")
+        return lines
 
 
 @dataclass(eq=False, repr=False)
@@ -188,6 +252,9 @@ class Spread(Op):
                 axis = x.ndim - 1 - back
                 x = functional.pad(x.unsqueeze(axis + 1), [0, 0] * back + [0, stride - 1]).flatten(axis, axis + 1)
         return functional.pad(x, self.margins) if any(self.margins) else x
+
+    def result_type(self, *inputs: ValueType) -> ValueType:
+        return inputs[0]
 
     def details(self) -> list[str]:
         return [f"stride={math.prod(self.stride)} margins={list(self.margins)}"]

@@ -63,12 +63,11 @@ class GainResiduals:
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
         """For the DAC and the ADC, as [cell, block]. `grad` is the output's, channels last."""
         rows = grad[np.unravel_index(self.ids, grad.shape[:-1])] if grad.ndim > 1 else grad[None]
-        cells = max(tile.cell for tile in self.tiles) + 1
         tables = np.zeros((2, *shape), np.float32)
         for table, residual in zip(tables, self.residuals, strict=True):
             by_column = np.einsum("pan,pn->an", residual, rows.cpu().numpy())
-            for index, tile in enumerate(self.tiles):
-                table[tile.cell, index // cells] = by_column[tile.part, tile.column_slice].sum() * self.weight
+            for tile in self.tiles:
+                table[tile.cell, tile.number] += by_column[tile.part, tile.column_slice].sum() * self.weight
         return list(torch.from_numpy(tables).to(grad.device))
 
 

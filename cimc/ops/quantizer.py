@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,13 @@ from torch import Tensor, nn
 from cimc.hardware.target import Bits, code_range
 from cimc.ops import ranks
 from cimc.ops.base import Op, span
+from cimc.ops.plan import ColumnCopies
 from cimc.ops.ranges import channel_ranges, tensor_range
 from cimc.ops.rounding import RoundToSteps, StepOfLogarithm
+from cimc.ops.values import Codes, ValueType
+
+if TYPE_CHECKING:
+    from cimc.emit.writer import OnnxWriter
 
 _TRACKED = 2**16  # elements of a batch that the moving average looks at
 
@@ -25,16 +31,17 @@ class Quantizer(Op):
     """
 
     kind = "quantize"
+    trained_settings = ("bits", "signed", "smoothed", "noise", "column_copies")
 
     name: str
     log_step: nn.Parameter
     bits: Bits
     signed: bool = True
     rectified: bool = False  # a ReLU comes before it or was absorbed, so it is unsigned whatever the data
-    feeds_host: bool = False  # float operators read its output, not layers alone
     noise: float = 0.0  # the programming error of a weight, as a share of the range
     factors: Tensor | None = field(default_factory=lambda: None)  # [channel, 1, ...], wherever smoothing is possible
     smoothed: bool = False
+    column_copies: ColumnCopies = 1  # a weight's code is the sum of this many, each of `bits`
 
     def __post_init__(self) -> None:
         # A trainer sets these, and they are not saved with the graph.
@@ -45,7 +52,8 @@ class Quantizer(Op):
 
     @property
     def codes(self) -> tuple[int, int]:
-        return code_range(self.bits, self.signed)
+        low, high = code_range(self.bits, self.signed)
+        return low * self.column_copies, high * self.column_copies
 
     def step(self) -> Tensor:
         return StepOfLogarithm.apply(self.log_step)
@@ -90,6 +98,11 @@ class Quantizer(Op):
         self.bits = bits
         self.log_step.data += dropped * math.log(2) if self.momentum is None else math.log(largest / self.codes[1])
 
+    def set_column_copies(self, copies: int) -> None:
+        """Make the grid finer or coarser in place, keeping the range."""
+        self.log_step.data += math.log(self.column_copies / copies)
+        self.column_copies = copies
+
     def _best_range(self, values: Sequence[Tensor]) -> Tensor:
         if self.log_step.ndim:
             best = channel_ranges(values[0], self.codes[1], self.noise)
@@ -116,9 +129,17 @@ class Quantizer(Op):
         ranks.average([bound])
         self._set_range(bound)
 
+    def result_type(self, *inputs: ValueType) -> ValueType:
+        return Codes(self)
+
+    def to_onnx(self, onnx: "OnnxWriter", *inputs: str) -> str:
+        factors = self.smoothing()
+        return onnx.quantized(self, inputs[0] if factors is None else onnx.Mul(inputs[0], factors.cpu().numpy()))
+
     def type_name(self) -> str:
         return f"{'i' if self.signed else 'u'}{self.bits}"
 
     def details(self) -> list[str]:
         smoothing = "" if (factors := self.smoothing()) is None else f" smoothing={span(factors)}"
-        return [f"{self.type_name()} step={span(self.step())}{smoothing}"]
+        copies = f" column_copies={self.column_copies}" if self.column_copies > 1 else ""
+        return [f"{self.type_name()} step={span(self.step())}{smoothing}{copies}"]

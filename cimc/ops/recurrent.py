@@ -9,15 +9,19 @@ that chain once a step.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cimc.ops.array_layer import ArrayLayer, Chip
+from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
+from cimc.ops.execution import Chip
+
+if TYPE_CHECKING:
+    from cimc.emit.writer import OnnxWriter
 
 Cell = Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
 Body = Sequence[Callable[[Tensor], Tensor]]
@@ -49,14 +53,14 @@ def float_states(
 
 def _next_state(cell: str, given: Tensor, own: Tensor, state: Tensor) -> Tensor:
     if cell == "lstm":
-        admit, keep, new, show = (given + own).chunk(4, -1)
-        memory = keep.sigmoid() * state.chunk(2, -1)[1] + admit.sigmoid() * new.tanh()
-        return torch.cat([show.sigmoid() * memory.tanh(), memory], -1)
+        input_gate, forget_gate, cell_gate, output_gate = (given + own).chunk(4, -1)
+        memory = forget_gate.sigmoid() * state.chunk(2, -1)[1] + input_gate.sigmoid() * cell_gate.tanh()
+        return torch.cat([output_gate.sigmoid() * memory.tanh(), memory], -1)
     if cell == "gru":
         size = state.shape[-1]
-        reset, keep = (given + own)[..., : 2 * size].sigmoid().chunk(2, -1)
-        new = (given[..., 2 * size :] + reset * own[..., 2 * size :]).tanh()
-        return new + keep * (state - new)
+        reset_gate, update_gate = (given + own)[..., : 2 * size].sigmoid().chunk(2, -1)
+        new_gate = (given[..., 2 * size :] + reset_gate * own[..., 2 * size :]).tanh()
+        return new_gate + update_gate * (state - new_gate)
     return (given + own).tanh() if cell == "rnn_tanh" else (given + own).relu()
 
 
@@ -88,14 +92,21 @@ class Recurrence(Op):
 
     def forward(self, body: Body, gates: Tensor, state: Tensor) -> Tensor:
         # A sequence runs on one chip, so in training too its programming errors are the same at every step.
-        unprogrammed = [op for op in body if isinstance(op, ArrayLayer) and op.training and not op.chip]
+        unprogrammed = [op for op in body if isinstance(op, ArrayLayer) and op.training and not op.mode.chip]
         for layer in unprogrammed:
-            layer.chip = Chip((int(torch.randint(2**62, ())),), layer.noise_share)
+            layer.mode = replace(layer.mode, chip=Chip((int(torch.randint(2**62, ())),), layer.mode.noise_share))
         try:
             return states(self.cell, body, gates.float(), state.float())
         finally:
             for layer in unprogrammed:
-                layer.chip = None
+                layer.mode = replace(layer.mode, chip=None)
+
+    def output_shape(self, *shapes: Sequence[int]) -> list[int]:
+        gates, state = shapes
+        return [gates[0], *state]
+
+    def to_onnx(self, onnx: "OnnxWriter", *inputs: str) -> str:
+        return onnx.recurrence(self.cell, *inputs)
 
     def label(self) -> str:
         return self.cell

@@ -1,8 +1,10 @@
 """The integer rescale, into which steps, gains, bias and BatchNorm fold."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -16,6 +18,10 @@ from cimc.ops.base import Op
 from cimc.ops.host import BatchNorm
 from cimc.ops.memo import Memo
 from cimc.ops.quantizer import Quantizer
+from cimc.ops.values import Codes, Fixed, ValueType
+
+if TYPE_CHECKING:
+    from cimc.emit.writer import OnnxWriter
 
 _MOST_SHIFT = 36  # with 24-bit values, the offset stays below 2^61
 MOST_FRACTION_BITS = 60  # either way, so that a value and its unit stay inside float32
@@ -32,6 +38,7 @@ class Rescale(Op):
     """
 
     kind = "rescale"
+    trained_settings = ("fraction_bits", "input_fraction_bits")
 
     name: str
     widths: RescaleWidths
@@ -105,6 +112,20 @@ class Rescale(Op):
             exact = torch.from_numpy(rows).to(x.device)
         exact = exact.movedim(-1, axis)
         return with_gradient(exact, self.in_float(x)) if torch.is_grad_enabled() else exact
+
+    def result_type(self, *inputs: ValueType) -> ValueType:
+        return Codes(self.quantizer) if self.quantizer else Fixed(self)
+
+    def check(self, *inputs: ValueType) -> Iterator[str]:
+        if not isinstance(inputs[0], Fixed):
+            yield f"the input of the rescale of {self.name} is not fixed point"
+
+    def to_onnx(self, onnx: "OnnxWriter", *inputs: str) -> str:
+        axis = self.channel_axis(onnx.rank)
+        whole = onnx.Round(onnx.Mul(inputs[0], np.float32(2.0 ** (self.input_fraction_bits or 0))))
+        accumulators = onnx.Unsqueeze(onnx.as_int32(whole), [0])
+        channels = () if axis is None else (-1, *[1] * (onnx.rank - 1 - axis))
+        return onnx.in_units(self, onnx.rescaled(self, accumulators, (), channels))
 
     def chain(self) -> str:
         """What it folds and what it yields, for IR text."""

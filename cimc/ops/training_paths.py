@@ -8,10 +8,14 @@ from torch import Tensor
 from cimc.errors import CimcError
 from cimc.inputs.specs import InputSpec
 from cimc.ops.base import Op
+from cimc.ops.values import Codes, Real, ValueType
 
 
 class Passthrough(Op):
     """In eval mode it returns its first input, so it changes neither the chip's bits nor the export."""
+
+    def result_type(self, *inputs: ValueType) -> ValueType:
+        return Real() if isinstance(inputs[0], Codes) else inputs[0]
 
 
 @dataclass(eq=False, repr=False)

@@ -1,39 +1,15 @@
 """Runs passes in order, and verifies the graph after each."""
 
-import copy
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from torch import Tensor
+import torch
 
 from cimc.errors import CimcError
-from cimc.ir.graph import Batch, Graph, Stage
+from cimc.ir.graph import Graph
 from cimc.ir.verification import verify
-
-
-@dataclass
-class Context:
-    """What passes may use besides the graph, which holds the target."""
-
-    example: Batch
-    batches: list[Batch]  # for calibration
-    labels: list[Tensor | None]  # one entry a batch
-    guessed: bool = False  # whether the batches were made up
-    reference: Graph | None = None  # the float model, from `canonicalize` on
-    notes: list[str] = field(default_factory=list)
-
-
-class Pass(ABC):
-    """A rewrite. Subclasses are frozen dataclasses whose fields are their options."""
-
-    name: ClassVar[str]
-    needs: ClassVar[Stage]
-    leaves: ClassVar[Stage]
-
-    @abstractmethod
-    def run(self, graph: Graph, context: Context) -> None: ...
+from cimc.ops.randomness import own_randomness
+from cimc.pipeline.passes import Context, Pass
 
 
 class Observer:
@@ -49,10 +25,14 @@ class Observer:
         """A pass, or the verification after it, raised an error."""
 
 
+@contextmanager
+def compiling(seed: int) -> Iterator[None]:
+    """The settings under which the same model and data give the same graph, whatever the caller's are."""
+    with own_randomness(seed), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
 def run_passes(graph: Graph, passes: Iterable[Pass], context: Context, observers: Sequence[Observer] = ()) -> None:
-    graph.annotate(context.example)
-    for observer in observers:
-        observer.after("capture", graph, context)
     for step in passes:
         for observer in observers:
             observer.before(step.name, graph, context)
@@ -71,12 +51,10 @@ def run_passes(graph: Graph, passes: Iterable[Pass], context: Context, observers
 def _run(step: Pass, graph: Graph, context: Context) -> None:
     if graph.stage != step.needs:
         needed, found = step.needs.name.lower(), graph.stage.name.lower()
-        raise CimcError(
-            f"it needs a {needed} graph, and this one is {found}", "change the order of the backend's passes"
-        )
+        raise CimcError(f"it needs a {needed} graph, and this one is {found}", "change the order of the passes")
     step.run(graph, context)
     graph.stage = step.leaves
+    graph.prune()
+    graph.set_mode()  # new layers take the graph's
     verify(graph)
     graph.annotate(context.example)
-    if graph.stage == Stage.CANONICAL:
-        context.reference = copy.deepcopy(graph)

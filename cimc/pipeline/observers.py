@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cimc.ir.graph import Graph, all_outputs
 from cimc.ir.printing import graph_text
-from cimc.pipeline.manager import Context, Observer
+from cimc.pipeline.manager import Observer
+from cimc.pipeline.passes import Context
 from cimc.storage.files import is_marked, refuse_foreign, write_file
 
 # The names of the files in a dump folder, each with what marks it as cimc's.

@@ -58,10 +58,11 @@ def _floor_plan(graph: Graph) -> dict[int, dict[int, list[dict[str, Any]]]]:
     """The tiles of each array of each chip."""
     chips: dict[int, dict[int, list[dict[str, Any]]]] = {}
     for number, (_, layer) in enumerate(graph.calls(ArrayLayer)):
-        for tile, place in zip(layer.tiles(), layer.places, strict=True):
-            if place.array < _MOST_ARRAYS and isinstance(graph.target, AnalogTarget):
+        for rectangle in layer.rectangles():
+            tile, place = rectangle.copies[0], rectangle.place
+            if place and place.array < _MOST_ARRAYS and isinstance(graph.target, AnalogTarget):
                 arrays = chips.setdefault(place.array // graph.target.array.per_chip, {})
                 arrays.setdefault(place.array, []).append(
-                    {"layer": layer.name, "hue": number * 47 % 360, "tile": tile, "place": place}
+                    {"layer": layer.name, "hue": number * 47 % 360, "tile": tile, "place": place, "size": rectangle}
                 )
     return chips

@@ -41,7 +41,9 @@ class Simulator:
         self._programmed: dict[tuple[int, TileRecord], Arrays] = {}
 
     def program(self, array: int, tile: TileRecord, cells: np.ndarray) -> None:
-        arrays = Arrays(self.target, 8, False, [tile.alone()], [cells.T.astype(np.int16, order="C")])
+        arrays = Arrays(
+            self.target, 8, False, tile.alone(), np.split(cells.T.astype(np.int16, order="C"), tile.column_copies)
+        )
         if self._rng:
             arrays = programmed(arrays, tile.rows // tile.groups, self._rng, age=self.age)
         self._programmed[array, tile] = arrays

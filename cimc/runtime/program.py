@@ -22,7 +22,10 @@ DOMAIN = "ai.cimc"  # of the custom operators in model.onnx
 
 
 class TileRecord(Record):
-    """A part of a layer's matrix. Its copies stand one below the other from `array_row`, and get the same inputs."""
+    """A part of a layer's matrix. Its `copies` stand one below the other from `array_row`, and get the same inputs.
+
+    Its `columns` hold `column_copies` forms of the same outputs side by side, each with a `part` of its own.
+    """
 
     layer: str
     row: NonNegativeInt
@@ -35,6 +38,7 @@ class TileRecord(Record):
     dac_level: PositiveInt
     adc_level: PositiveInt
     copies: PositiveInt
+    column_copies: PositiveInt = 1
     zero: NonNegativeInt = 0  # with offset-coded cells, the value that stands for a weight of 0
     array_row: NonNegativeInt = 0
     array_column: NonNegativeInt = 0
@@ -46,11 +50,19 @@ class TileRecord(Record):
             for one, two in ((self, other), (other, self))
         )
 
-    def alone(self) -> Tile:
-        """As the kernels take it, apart from its layer."""
-        return Tile(
-            Block(0, self.rows, 0, self.columns, 0), 0, 0, self.dac_level, self.adc_level, self.copies, self.zero
-        )
+    @property
+    def width(self) -> int:
+        """How many of the layer's outputs it serves."""
+        return self.columns // self.column_copies
+
+    def parts(self, cells: int) -> list[int]:
+        """The part of each column copy, in a layer whose weights take that many cells."""
+        return list(range(self.part, self.part + self.column_copies * cells, cells))
+
+    def alone(self) -> list[Tile]:
+        """Its column copies as the kernels take them, apart from its layer."""
+        blocks = (Block(0, self.rows, first, self.width, 0) for first in range(0, self.columns, self.width))
+        return [Tile(block, 0, 0, self.dac_level, self.adc_level, self.copies, self.zero) for block in blocks]
 
 
 class ArrayRecord(Record):
@@ -67,7 +79,9 @@ class LayerRecord(Record):
     input_bits: Bits
     signed: bool
     weight_bits: Bits
+    column_copies: PositiveInt = 1  # in all arrays together
     input_step: float
+    input_factors: str | None = None  # the key of what each channel is multiplied by before it is quantized
     rescale: str
 
 
@@ -155,9 +169,10 @@ class Program:
                 fits = (
                     cells.shape == (tile.rows, tile.columns)
                     and -target.cell.largest <= cells.min() <= cells.max() <= target.cell.largest
-                    and tile.column + tile.columns <= layer.columns
+                    and tile.column + tile.width <= layer.columns
+                    and tile.columns % tile.column_copies == 0
                     and tile.cell == tile.part % target.cells(layer.weight_bits)
-                    and tile.rows % tile.groups == tile.columns % tile.groups == 0
+                    and tile.rows % tile.groups == tile.width % tile.groups == 0
                     and tile.row + tile.rows <= layer.rows * layer.window.groups
                     and tile.array_row + tile.rows * tile.copies <= target.array.rows
                     and tile.array_column + tile.columns <= target.array.columns
@@ -166,6 +181,6 @@ class Program:
                 )
                 if not fits:
                     raise ValueError(f"array {index} cannot hold its tile of {layer.name}")
-                covered[tile.part, tile.column : tile.column + tile.columns] += 1
+                covered[tile.parts(target.cells(layer.weight_bits)), tile.column : tile.column + tile.width] += 1
             if (covered != 1).any():
                 raise ValueError(f"the tiles of {layer.name} do not cover it")

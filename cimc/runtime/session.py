@@ -124,14 +124,12 @@ class Session:
         tiles = self._tiles[key]
         rows = slice(0)
         inputs = patches.codes
-        acc = np.empty(
-            (max(tile.part for _, tile in tiles) + 1, len(patches.bases[positions]), layer.columns), np.int32
-        )
+        target, count = self.program.plan.target, len(patches.bases[positions])
+        acc = np.empty((len(self.program.rescale(layer.rescale).multiplier), count, layer.columns), np.int32)
         for array, tile in tiles:
             if rows != (rows := slice(tile.row, tile.row + tile.rows)):
                 inputs = patches.matrix(positions, rows)
-            sums = device.multiply(array, tile, inputs, layer.input_bits, layer.signed)
-            acc[tile.part, :, tile.column : tile.column + tile.columns] = (
-                sums << tile.cell * self.program.plan.target.cell.bits
-            )
+            sums = device.multiply(array, tile, inputs, layer.input_bits, layer.signed) << tile.cell * target.cell.bits
+            by_copy = sums.reshape(count, tile.column_copies, tile.width).swapaxes(0, 1)
+            acc[tile.parts(target.cells(layer.weight_bits)), :, tile.column : tile.column + tile.width] = by_copy
         return acc

@@ -50,7 +50,7 @@ def verify(
         with reading(folder / FILE):
             error = float(np.linalg.norm(found - wanted) / max(1.0, float(np.linalg.norm(wanted))))
         if error > tolerance:
-            where = {"rows": [tile.row, tile.row + tile.rows], "columns": [tile.column, tile.column + tile.columns]}
+            where = {"rows": [tile.row, tile.row + tile.rows], "columns": [tile.column, tile.column + tile.width]}
             differing.append({"array": array.index, "chip": array.chip, "layer": layer.name, **where, "error": error})
     return {"passed": not differing, "arrays": len(program.plan.arrays), "tiles": len(tiles), "differing": differing}
 

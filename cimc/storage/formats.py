@@ -17,7 +17,7 @@ from cimc import limits
 from cimc.errors import CimcError, first_line
 from cimc.storage.files import write_file
 
-FORMAT = 1
+FORMAT = 2
 _CHECKSUM = "cimc.crc32"
 _DAMAGE = (
     OSError,
@@ -58,8 +58,8 @@ def read_record(build: Path, name: str) -> dict[str, Any]:
 
 
 def checked_format(record: dict[str, Any], path: Path) -> dict[str, Any]:
-    if record["format"] != FORMAT:
-        raise CimcError(f"{path} has format {record['format']}, and this cimc reads {FORMAT}", "upgrade cimc")
+    if record["format"] not in range(1, FORMAT + 1):
+        raise CimcError(f"{path} has format {record['format']}, and this cimc reads up to {FORMAT}", "upgrade cimc")
     return record
 
 

@@ -55,8 +55,8 @@ class Checkpointer:
         if not self.record:
             return recipe
         with reading(self.journal.checkpoint):
-            if "held_out" not in self.record["recipe"]:  # a run of format 1 has trained on all its data
-                recipe = recipe.changed({"held_out": 0.0})
+            if "held_out" not in self.record["recipe"]:  # a run of format 1
+                recipe = recipe.as_in_format_1()
             started_with = recipe.changed(self.record["recipe"], str(self.journal.checkpoint))
         for key, theirs, ours in differences(started_with.model_dump(mode="json"), recipe.model_dump(mode="json")):
             raise CimcError(f"the run was started with {key} = {theirs}, and now it is {ours}", _SAME_COMMAND)

@@ -12,7 +12,7 @@ from cimc.ir.graph import Batch, Graph, readers
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import place
 from cimc.ir.model import CompiledModel, evaluating
-from cimc.ir.values import norm_after, rescale_of
+from cimc.ir.values import layer_in, norm_after, rescale_of
 from cimc.ops import ranks
 from cimc.ops.layer import Layer
 from cimc.passes.calibrate.error_model import weight_noise
@@ -61,7 +61,9 @@ class KLLoop:
         self.model, self.threshold, self.patience, self.redirection = model, threshold, patience, redirection
         self.batches: Sequence[Batch] = sample_of(model, data)[:_BATCHES]
         self.layers = {
-            str(node.target): each for node, each in model.graph.calls(Layer) if each.source or each.weight_quantizer
+            str(node.target): layer
+            for node, layer in model.graph.calls(Layer)
+            if (layer.source or layer.weight_quantizer) and layer_in(model.reference, node, layer)
         }
         self.counters = dict.fromkeys(self.layers, 0)
         self._float = _Histograms(model.reference, {})
@@ -93,14 +95,15 @@ class KLLoop:
 
     def _widen(self, layer: Layer, widened: set[Any]) -> None:
         graph, precision = self.model.graph, self.model.graph.target.precision
-        sharing = [each for each in self.layers.values() if each.source is layer.source]
-        if layer.input_bits and layer.source not in widened and not any(each.pins.input_bits for each in sharing):
+        sharing = [other for other in graph.every(Layer) if other.source is layer.source]
+        fixed = any(other.pins.input_bits or other.plan.budgeted for other in sharing)
+        if layer.input_bits and layer.source not in widened and not fixed:
             widened.add(layer.source)
             bits = min(layer.input_bits + 1, precision.input_bits.max)
             for each in sharing:
                 each.input_bits = bits
                 each.set_bits(input_bits=bits)
-        if layer.weight_quantizer and layer.weight_bits and not layer.pins.weight_bits:
+        if layer.weight_quantizer and layer.weight_bits and not (layer.pins.weight_bits or layer.plan.budgeted):
             before = layer.weight_bits
             layer.set_bits(weight_bits=min(before + 1, precision.weight_bits.max))
             try:

@@ -33,7 +33,7 @@ class _ClampRates(Inspection):
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         if layer.weight_quantizer:
             self.quantizer(layer.weight_quantizer, [layer.filters()])
-        if isinstance(layer, ArrayLayer) and layer.bit_aligned:
+        if isinstance(layer, ArrayLayer) and layer.mode.bit_aligned:
             arrays, patches = layer.arrays(), layer.patches(inputs[0])
             sample = patches.sample(np.random.default_rng(0).integers(len(patches.bases), size=_POSITIONS))
             sums = product.probed(arrays, sample, product.QUIET, torch.get_num_threads())[0]
@@ -59,7 +59,7 @@ def layer_records(
                     "name": layer.name,
                     "input_bits": layer.source and layer.source.bits,
                     "weight_bits": layer.weight_quantizer and layer.weight_quantizer.bits,
-                    "kl": divergences[str(node.target)],
+                    "kl": divergences.get(str(node.target)),
                     "lambda": strengths[quantizer],
                     "dac_levels": [tile.dac_level for tile in tiles],
                     "adc_levels": [tile.adc_level for tile in tiles],

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,9 +10,11 @@ from pydantic import Field, model_validator
 
 from cimc.errors import CimcError, suggest
 from cimc.hardware.target import Bits, Count, Fraction, Share
-from cimc.settings import Settings, merged, read_toml, validated
+from cimc.settings import Settings, differences, merged, nested, read_toml, validated
 
 _BUILT_IN = Path(__file__).parent / "recipes"
+
+_DEFAULTS_OF_FORMAT_1 = {"bat": {"gains": "least-error"}}
 
 Positive = Annotated[float, Field(strict=True, gt=0)]
 
@@ -70,7 +73,7 @@ class Kl(Settings):
 
 class Bat(Settings):
     copies: Count = 1  # above 1, idle arrays of the same chips go to shorter tiles, until each has this many row copies
-    gains: Literal["least-error", "maximum"] = "least-error"
+    gains: Literal["least-error", "maximum"] | None = None  # None is the rule that the model was compiled with
     frozen_norms: Fraction = 0.5  # the last share of the stage, in which BatchNorm keeps to its running statistics
 
 
@@ -97,6 +100,14 @@ class Recipe(Settings):
         if not any(self.stages.model_dump().values()):
             raise ValueError("every stage is skipped")
         return self
+
+    def as_in_format_1(self) -> "Recipe":
+        """What it meant to a run of that format, where a default has changed since."""
+        changes: dict[str, Any] = {}
+        for key, then, now in differences(_DEFAULTS_OF_FORMAT_1, Recipe().model_dump()):
+            if attrgetter(key)(self) == now:
+                changes = merged(changes, nested(key, then))
+        return self.changed(changes | {"held_out": 0.0})
 
     def changed(self, changes: Mapping[str, Any], source: str = "the options") -> "Recipe":
         return validated(Recipe, merged(self.model_dump(), dict(changes)), source)

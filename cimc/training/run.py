@@ -21,9 +21,10 @@ from cimc.training.losses import Objective
 from cimc.training.optimizer import Optimizer, coarseness
 from cimc.training.recipe import Recipe
 from cimc.training.redirection import Redirection
+from cimc.training.replay import is_trainable
 from cimc.training.schedule import ProgressiveSchedule
 from cimc.training.selection import Selection
-from cimc.training.spare_arrays import shorten_tiles
+from cimc.training.spare_arrays import spend_spare_arrays
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
 _LEAST_SCORES = 4  # in BAT, where the run is long enough
@@ -44,7 +45,8 @@ class Run:
         self.qat_end = round(self.total * (shares.float + shares.qat) / (whole or 1))
         self.progress = Progress()
         reseed(self.recipe.seed, _SETUP)
-        self.retiled = self.recipe.stages.map and shorten_tiles(model.graph, self.recipe.bat.copies)
+        if self.float_end:
+            stages.check_float_stage(model)
         rgr = self.recipe.rgr
         self.rgr = Redirection(model, rgr.strength, rgr.decay, rgr.beta, rgr.alpha)
         self.optimizer: Optimizer | None = None
@@ -64,28 +66,32 @@ class Run:
 
     def enter(self) -> None:
         """Do what lies between the last stage and the one that is due."""
-        before, stage, model, data = self.progress.entered, self.stage, self.model, self.feed.data
+        before, stage = self.progress.entered, self.stage
         if stage == before:
             return
         self.catch_up()
         reseed(self.recipe.seed, _SETUP, self.progress.step)
-        if before == "float":
-            model.reference.eval().requires_grad_(False)
-            stages.adopt_float_weights(model)
-        guessed = model.provenance.calibration in ("batchnorm", "normal")
-        retiled = self.retiled and not before
-        if before == "float" or (stage != "float" and (guessed or (retiled and not model.provenance.trained))):
-            stages.calibrate(model, data, self.recipe.bat.gains)
-            self.selection.consider(self.progress.step)
-        elif retiled:
-            stages.map_to_chip(model, data, self.recipe.bat.gains)
-            self.selection.consider(self.progress.step)
+        if before in ("", "float") and stage != "float":
+            self._calibrate(after_float_stage=before == "float")
         if stage == "bat":
             self._leave_qat()
         self.progress.entered = stage
         if before != "qat":
             self.optimizer = self.loop = None
         self._configure()
+
+    def _calibrate(self, after_float_stage: bool) -> None:
+        """Make up for a guessed calibration or a changed float model, and spend spare arrays as the recipe says."""
+        model, data, bat = self.model, self.feed.data, self.recipe.bat
+        guessed = model.provenance.calibration in ("batchnorm", "normal")
+        if after_float_stage:
+            model.reference.eval().requires_grad_(False)
+            stages.follow_float_model(model, data, bat.gains)
+        elif guessed:
+            stages.calibrate(model, data, bat.gains)
+        retiled = self.recipe.stages.map and spend_spare_arrays(model, data, bat)
+        if after_float_stage or guessed or retiled:
+            self.selection.consider(self.progress.step)
 
     def _leave_qat(self) -> None:
         ProgressiveSchedule(self.model, 0)
@@ -99,9 +105,8 @@ class Run:
         """Set what the entered stage needs and a checkpoint does not hold."""
         stage, recipe, model = self.progress.entered, self.recipe, self.model
         if stage == "float":
-            trainable = {name: parameter.requires_grad for name, parameter in model.graph.named_parameters()}
             for name, parameter in model.reference.named_parameters():
-                parameter.requires_grad_(trainable[name])
+                parameter.requires_grad_(is_trainable(model, name))
         elif self.loop is None:
             reseed(recipe.seed, _SAMPLE)
             self.loop = KLLoop(model, self.feed.data, recipe.kl.threshold, recipe.kl.patience, self.rgr)
@@ -219,7 +224,7 @@ class Run:
         """Make a state on the chip's arithmetic ready to export."""
         self.leave_qat_settings()
         reseed(self.recipe.seed, _FINISH)
-        stages.settle(self.model, self.feed.data)
+        stages.refit_after_training(self.model, self.feed.data)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         self.catch_up()

@@ -3,7 +3,6 @@
 import math
 
 from cimc.ir.model import CompiledModel
-from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 
 
@@ -14,6 +13,7 @@ class ProgressiveSchedule:
     """
 
     def __init__(self, model: CompiledModel, steps: int, start_bits: int = 8, taken: int = 0) -> None:
+        self.graph = model.graph
         self.layers = [layer for _, layer in model.graph.calls(Layer)]
         self.steps, self.start_bits, self.taken = steps, start_bits, taken
         self._apply()
@@ -31,8 +31,7 @@ class ProgressiveSchedule:
         progress = 1.0 if self.finished else self.taken / self.steps
         for layer in self.layers:
             layer.set_bits(self._width(layer.input_bits, progress), self._width(layer.weight_bits, progress))
-            if isinstance(layer, ArrayLayer):
-                layer.noise_share = progress
+        self.graph.set_mode(noise_share=progress)
 
     def _width(self, planned: int | None, progress: float) -> int | None:
         return planned and planned + math.ceil(max(0, self.start_bits - planned) * (1 - progress))

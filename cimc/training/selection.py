@@ -24,7 +24,7 @@ def is_exportable(model: CompiledModel) -> bool:
         planned = (layer.source, layer.input_bits), (layer.weight_quantizer, layer.weight_bits)
         if any(quantizer and quantizer.bits != bits for quantizer, bits in planned):
             return False
-        if isinstance(layer, ArrayLayer) and not layer.bit_aligned:
+        if isinstance(layer, ArrayLayer) and not layer.mode.bit_aligned:
             return False
     return True
 

@@ -18,7 +18,9 @@ class Snapshot:
         modules = [*model.modules(), *model.reference.modules()]
         tensors = [tensor for root in (model, model.reference) for tensor in (*root.parameters(), *root.buffers())]
         hooks = [value for module in modules for name, value in vars(module).items() if name.endswith("_hooks")]
-        not_copied: dict[int, Any] = {id(thing): thing for thing in (*modules, *tensors, *hooks, model.backend)}
+        not_copied: dict[int, Any] = {
+            id(thing): thing for thing in (*modules, *tensors, *hooks, model.backend, model.passes)
+        }
         self._attributes = [(module, copy.deepcopy(module.__getstate__(), not_copied)) for module in modules]
         self._values: list[tuple[Tensor, Tensor]] = [
             (tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors

@@ -1,4 +1,4 @@
-"""Calibration sweeps, for the passes and for training. They change values in place, and never the graph's shape."""
+"""Calibration of steps, gains and scales. It changes values in place, and never the graph's shape."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from cimc.errors import CimcError
-from cimc.ir.fixed_point import FixedPoint
-from cimc.ir.graph import Batch, Graph, first_input
+from cimc.ir.graph import Batch, Graph, first_input, readers
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import place
-from cimc.ir.values import rescale_of
+from cimc.ir.values import shared_scales, types_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
 from cimc.ops.gain_search import GainRule, calibrate_gains
@@ -20,6 +19,7 @@ from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import MOST_FRACTION_BITS, Rescale
+from cimc.ops.values import Fixed, ValueType
 
 Statistics = dict[str, tuple[Tensor, Tensor]]  # mean and variance of each BatchNorm's input, by its key
 
@@ -61,21 +61,29 @@ class _Ranges(Inspection):
 
     def run(self, batches: Sequence[Batch]) -> None:
         super().run(batches)
-        graph, fixed = self.graph, FixedPoint(self.graph)
-        for node in graph.fx.nodes:
-            fixed.visit(node)
+        graph, types = self.graph, types_of(self.graph)
         fraction_bits: dict[fx.Node, int] = {}
-        for region in fixed.regions():
-            peak = max(self.peaks.get(node, 0.0) for node in region)
+        for region in shared_scales(graph, types):
+            peak = max(self.peaks.get(node, 0.0) for node in region if self._sets_scale(node, types[node]))
             value_bits = graph.analog_target().rescale.value_bits
             whole_bits = math.frexp(peak if 0 < peak < math.inf else 1.0)[1] + min(_HEADROOM_BITS, value_bits - 11)
             bits = max(-MOST_FRACTION_BITS, min(MOST_FRACTION_BITS, value_bits - 1 - whole_bits))
             fraction_bits |= dict.fromkeys(region, bits)
-        for node in graph.fx.nodes:
-            if (op := rescale_of(graph, node) or graph.op_of(node, Average)) and node in fraction_bits:
-                op.fraction_bits = fraction_bits[node]
+        for node, value_type in types.items():
+            if isinstance(value_type, Fixed):
+                value_type.source.fraction_bits = fraction_bits[node]
             if rescale := graph.op_of(node, Rescale):
                 rescale.input_fraction_bits = fraction_bits[first_input(node)]
+
+    def _sets_scale(self, node: fx.Node, value_type: ValueType) -> bool:
+        """A value that an input or a constant has joined counts only where it is read as integers.
+
+        What joins may be a mask of -1e9, beside which all else would round to nothing.
+        """
+        joined = isinstance(value_type, Fixed) and value_type.joined
+        return not joined or any(
+            self.graph.op_of(reader, Rescale) or self.graph.op_of(reader, Average) for reader in readers(node)
+        )
 
 
 class _Chip(_Ranges):
@@ -86,7 +94,6 @@ class _Chip(_Ranges):
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         if isinstance(layer, ArrayLayer):
             calibrate_gains(layer, inputs, self.rule)
-            layer.bit_aligned = True
 
     def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None:
         """Move the running statistics as far as the chip moves those of these inputs.
@@ -94,7 +101,8 @@ class _Chip(_Ranges):
         Taking the chip's statistics outright would bring in the sampling error of a few images. This way a
         faithful chip changes nothing.
         """
-        if expected := self.expected.get(self.graph.key_of(norm)):
+        expected = self.expected.get(self.graph.key_of(norm))
+        if expected and expected[0].shape == norm.running_mean.shape:
             (mean, var), (float_mean, float_var) = _moments(inputs), expected
             ratio = ((var + norm.eps) / (float_var + norm.eps)).clamp(1 / 4, 4)
             norm.running_mean.copy_(mean + (norm.running_mean - float_mean) * ratio.sqrt())
@@ -107,10 +115,10 @@ def calibrate_steps(graph: Graph, batches: Sequence[Batch]) -> None:
 
 
 def norm_statistics(graph: Graph, batches: Sequence[Batch]) -> Statistics:
-    sweep = _Statistics(graph)
+    statistics = _Statistics(graph)
     if any(graph.every(BatchNorm)):
-        sweep.run(batches)
-    return sweep.found
+        statistics.run(batches)
+    return statistics.found
 
 
 def calibrate_scales(graph: Graph, batches: Sequence[Batch]) -> None:
@@ -120,6 +128,7 @@ def calibrate_scales(graph: Graph, batches: Sequence[Batch]) -> None:
 
 def calibrate_chip(graph: Graph, batches: Sequence[Batch], rule: GainRule, expected: Statistics) -> None:
     """Set the gains layer by layer, bring each BatchNorm's input back to `expected`, and choose the fraction bits."""
+    graph.set_mode(bit_aligned=True)
     _Chip(graph, rule, expected).run(batches)
     place(graph)
 

@@ -13,6 +13,7 @@ def weight_noise(layer: Layer, target: Target) -> float:
     if not (isinstance(target, AnalogTarget) and layer.weight_bits):
         return 0.0
     spread = _squared_places(target.cells(layer.weight_bits), target.cell.bits) / _copies(layer, target)
+    spread /= layer.plan.column_copies
     return cell_error(target) * math.sqrt(spread) / (2 ** (layer.weight_bits - 1) - 1)
 
 
@@ -30,7 +31,8 @@ def range_cost(layer: Layer, target: Target, input_power: float, input_step: flo
         conversion = (target.noise.read / (target.dac.levels[-1] * _copies(layer, target))) ** 2
         pulses = sum(place**2 for place in target.conversion_places(layer.source.bits, layer.source.signed))
         cells = _squared_places(target.cells(layer.weight_quantizer.bits), target.cell.bits)
-        cost += conversion * pulses * cells * (layer.blocks(target)[-1].row_tile + 1) * (input_step / largest) ** 2
+        parts = (layer.blocks(target)[-1].row_tile + 1) * layer.weight_quantizer.column_copies
+        cost += conversion * pulses * cells * parts * (input_step / largest) ** 2
     return cost
 
 

@@ -1,7 +1,6 @@
 """The `reconstruct` pass."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cimc.ir.graph import Batch, Graph, Stage
+from cimc.ir.graph import Graph, Stage
 from cimc.ir.inspection import Inspection
 from cimc.kernels.patches import patches_of
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.error_model import range_cost
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 _POSITIONS = 4096  # sampled for each layer; the last quarter only judges the result
 _LEAST_POSITIONS = 256
@@ -41,11 +40,10 @@ class Reconstruct(Pass):
 
     def run(self, graph: Graph, context: Context) -> None:
         if not context.guessed:
-            reconstruct(graph, context.batches)
+            _Reconstruction(graph).run(context.batches)
 
-
-def reconstruct(graph: Graph, batches: Sequence[Batch]) -> None:
-    _Reconstruction(graph).run(batches)
+    def refit(self, graph: Graph, context: Context) -> None:
+        """Weights stay as they are."""
 
 
 class _Reconstruction(Inspection):
@@ -57,7 +55,9 @@ class _Reconstruction(Inspection):
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         quantizer = layer.weight_quantizer
-        if not quantizer or self.owners[layer.weight] > 1 or len(x := _sampled_rows(layer, inputs)) < _LEAST_POSITIONS:
+        if not quantizer or self.owners[layer.weight] > 1 or layer.mask is not None:
+            return
+        if len(x := _sampled_rows(layer, inputs)) < _LEAST_POSITIONS:
             return
         groups, filters = layer.window.groups, layer.filters()
         x, unseen = _in_blocks(x.transpose(0, 1)).tensor_split([3 * len(x) // 4], 2)

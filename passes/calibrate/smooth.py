@@ -1,7 +1,7 @@
 """The `smooth` pass."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.ranges import tensor_range
 from cimc.passes.calibrate.error_model import range_cost
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 _STRENGTHS = (0.35, 0.55, 0.8)  # how much of an input channel's size moves into the weights
 _WORTHWHILE = 0.75  # of the estimated squared error
@@ -41,20 +41,23 @@ class Smooth(Pass):
     needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
     def run(self, graph: Graph, context: Context) -> None:
-        smooth(graph, context.batches, context.reference)
+        smooth(graph, context.batches, context.float_model)
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        self.run(graph, context)
 
 
-def smooth(graph: Graph, batches: Sequence[Batch], reference: Graph | None) -> None:
+def smooth(graph: Graph, batches: Sequence[Batch], float_model: Callable[[], Graph]) -> None:
     if not any(each.factors is not None for each in graph.every(Quantizer)):
         return
-    sweep = _Smoothing(graph)
-    sweep.run(batches)
-    if not (sweep.clipped and reference):
+    smoothing = _Smoothing(graph)
+    smoothing.run(batches)
+    if not smoothing.clipped:
         return
     # Only the model's output can tell whether the rare huge values matter more than all the others.
-    wanted = all_outputs(reference, batches[:1])
+    wanted = all_outputs(float_model(), batches[:1])
     least = (all_outputs(graph, batches[:1]) - wanted).abs().mean()
-    for ops, states in sweep.clipped:
+    for ops, states in smoothing.clipped:
         before = _swap(ops, states)
         if (error := (all_outputs(graph, batches[:1]) - wanted).abs().mean()) < least:
             least = error

@@ -8,19 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx
 
-from cimc.analysis.costs import counts
 from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
-from cimc.hardware.target import LEAST_BITS, MOST_COUNT, code_range
+from cimc.hardware.target import LEAST_BITS, code_range
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.mapping import arrays_needed
 from cimc.kernels.tiling import most_copies
+from cimc.ops.array_layer import cost_of_reads
 from cimc.ops.base import Op
 from cimc.ops.layer import Layer
 from cimc.ops.ranges import channel_ranges, tensor_range
 from cimc.passes.plan.fit import planned_layers
 from cimc.passes.plan.sensitivity import stand_ins, task_loss
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 _PICOJOULES = {"pj": 1, "nj": 1e3, "uj": 1e6, "µj": 1e6, "μj": 1e6, "mj": 1e9, "j": 1e12}
 _BATCHES = 2
@@ -64,7 +64,11 @@ class Budget(Pass):
                 raise CimcError(
                     f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital"
                 )
-        search.pin()
+        for layer in search.layers:
+            layer.replan(budgeted=True)
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """Trained layers keep their widths."""
 
 
 class _Search:
@@ -87,7 +91,7 @@ class _Search:
 
     def cost(self, layers: list[Layer]) -> float:
         if self.budget.in_arrays:
-            return arrays_needed(((each, each.weight_bits or 0) for each in layers), self.target, self.budget.packed)
+            return arrays_needed(layers, self.target, self.budget.packed)
         return sum(map(self._energy, layers))
 
     def narrow(self) -> bool:
@@ -101,14 +105,6 @@ class _Search:
         self.cuts |= {choice: self._cuts(choice) for choice, layers in self.members.items() if changed & set(layers)}
         return True
 
-    def pin(self) -> None:
-        """So that training keeps within the budget: it neither widens a layer nor shortens its tiles."""
-        for choice, bits in self.widths.items():
-            for layer in self.members[choice]:
-                layer.pins = layer.pins.model_copy(update={choice[0]: bits})
-        for layer in self.layers:
-            layer.pins = layer.pins.model_copy(update={"tile_rows": layer.pins.tile_rows or MOST_COUNT})
-
     def _energy(self, layer: Layer) -> float:
         target, source = self.target, self.sources[layer]
         tiles = [
@@ -117,9 +113,8 @@ class _Search:
         ]
         # A shared input takes the width of its widest reader.
         bits = max(each.input_bits or 0 for each in self.layers if self.sources[each] is source)
-        return counts(layer, target, bits, self.signed[source], tiles * target.cells(layer.weight_bits or 0))[
-            "energy_pj"
-        ]
+        positions, tiles = layer.macs // (layer.rows * layer.columns), tiles * target.cells(layer.weight_bits or 0)
+        return cost_of_reads(target, positions, bits, self.signed[source], tiles).energy_pj
 
     def _give(self, choice: Choice, bits: int) -> None:
         self.widths[choice] = bits

@@ -6,7 +6,7 @@ from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import arrays_needed, schedule
 from cimc.ops.layer import Layer
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 NO_ROOM = "it does not fit within max_chips"
 
@@ -32,9 +32,7 @@ class Fit(Pass):
         layers = planned_layers(graph)
 
         def needed(chosen: set[Layer]) -> int:
-            return arrays_needed(
-                ((each, each.weight_bits or 0) for each in layers if each in chosen), target, graph.packed
-            )
+            return arrays_needed((layer for layer in layers if layer in chosen), target, graph.packed)
 
         if needed(set(layers)) <= limit:
             return
@@ -45,8 +43,10 @@ class Fit(Pass):
             if layer in chosen or needed(chosen | {layer}) <= limit:
                 chosen.add(layer)
             else:
-                layer.input_bits = layer.weight_bits = None
-                layer.reason = f"{NO_ROOM} = {target.array.max_chips}"
+                layer.replan(input_bits=None, weight_bits=None, reason=f"{NO_ROOM} = {target.array.max_chips}")
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """Trained layers stay where they are; `tile` says so if they no longer fit."""
 
 
 def planned_layers(graph: Graph) -> list[Layer]:

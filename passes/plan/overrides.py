@@ -1,12 +1,13 @@
 """The user's choices for single layers: `--layers` and `--digital`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
-from cimc.errors import CimcError, suggest
+from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, Target
-from cimc.ops.layer import Layer, Pins
+from cimc.ir.graph import Graph
+from cimc.ir.rewriter import Rewriter
+from cimc.ops.plan import Pins
 from cimc.settings import validated
 
 Rules = tuple[tuple[str, Pins], ...]
@@ -35,15 +36,11 @@ def _flat(table: Mapping[str, Any], prefix: str, source: str) -> Iterator[tuple[
             yield from _flat(value, f"{prefix}.{key}" if prefix else key, source)
 
 
-def apply_rules(rules: Rules, layers: Sequence[Layer], target: Target) -> None:
+def apply_rules(rules: Rules, graph: Graph) -> None:
     """Pin each layer that a pattern matches, by its own path or that of a module around it. Later rules win."""
     for pattern, pins in rules:
-        matched = [each for each in layers if fnmatchcase(each.name, pattern) or fnmatchcase(each.name, pattern + ".*")]
-        if not matched:
-            raise CimcError(
-                f"no layer matches {pattern}", suggest(pattern, dict.fromkeys(each.name for each in layers))
-            )
-        check_pins(pattern, pins, target)
+        matched = [layer for _, layer in Rewriter(graph).layers(pattern)]
+        check_pins(pattern, pins, graph.target)
         for layer in matched:
             layer.pins = layer.pins.model_copy(update=pins.model_dump(exclude_none=True))
 
@@ -62,7 +59,14 @@ def check_pins(pattern: str, pins: Pins, target: Target) -> None:
         if isinstance(bits, int):
             check_width(f"{pattern}: {name}", bits, name, target)
     if not isinstance(target, AnalogTarget):
-        if pins.dac_level or pins.adc_level or pins.copies or pins.tile_rows or pins.placed == "array":
+        if (
+            pins.dac_level
+            or pins.adc_level
+            or pins.copies
+            or pins.column_copies
+            or pins.tile_rows
+            or pins.placed == "array"
+        ):
             raise CimcError(f"{pattern}: {target.name} has no arrays", "pin only widths for this target")
         return
     for name, level, levels in (("dac", pins.dac_level, target.dac.levels), ("adc", pins.adc_level, target.adc.levels)):

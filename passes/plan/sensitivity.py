@@ -1,7 +1,8 @@
 """The `sensitivity` pass."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,11 +12,13 @@ from torch.nn import functional
 
 from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
-from cimc.hardware.target import Widths
+from cimc.hardware.target import LEAST_BITS, Widths
 from cimc.ir.graph import Graph, Stage
-from cimc.ops.layer import Layer, Pins
+from cimc.ops.layer import Layer
+from cimc.ops.plan import Pins
+from cimc.passes.calibrate.error_model import weight_noise
 from cimc.passes.plan.overrides import Rules, apply_rules, check_width
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,6 @@ class Sensitivity(Pass):
     weight_bits: int | None = None
     widest_last: bool = True
     rules: Rules = ()
-    refusal: Callable[[Layer], str | None] = lambda layer: None  # why the chip cannot take a layer
 
     def run(self, graph: Graph, context: Context) -> None:
         layers = [layer for _, layer in graph.calls(Layer)]
@@ -45,19 +47,47 @@ class Sensitivity(Pass):
                 check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)
         if math.isnan(self.threshold):
             raise CimcError("the threshold is not a number", "give an LGVR, such as 1")
-        inner = layers[1 : len(layers) - self.widest_last]
+        widest = self._widest(layers)
+        inner = [layer for layer in layers if layer not in widest]
         if (self.input_bits or self.weight_bits) and not inner:
             context.notes.append("the chosen widths apply to no layer: the first and the last need --layers")
+        chosen = Pins(input_bits=self.input_bits, weight_bits=self.weight_bits).model_dump(exclude_none=True)
         for layer in inner:
-            layer.pins = Pins(input_bits=self.input_bits, weight_bits=self.weight_bits)
-        apply_rules(self.rules, layers, graph.target)
+            layer.pins = layer.pins.model_copy(update=chosen)
+        apply_rules(self.rules, graph)
         for layer, ratio in zip(layers, _variance_ratios(graph, layers, context), strict=True):
-            layer.sensitivity = ratio
-            layer.reason = "kept digital by the user" if layer.pins.placed == "digital" else self.refusal(layer) or ""
-            if not layer.reason:
-                widest = layer is layers[0] or (self.widest_last and layer is layers[-1])
-                layer.input_bits = self._width(precision.input_bits, ratio, widest, layer.pins.input_bits)
-                layer.weight_bits = self._width(precision.weight_bits, ratio, widest, layer.pins.weight_bits)
+            pins = layer.pins
+            reason = "kept digital by the user" if pins.placed == "digital" else context.refusal(layer) or ""
+            layer.replan(sensitivity=ratio, reason=reason)
+            if not reason:
+                layer.replan(
+                    input_bits=self._width(precision.input_bits, ratio, layer in widest, pins.input_bits),
+                    weight_bits=self._width(precision.weight_bits, ratio, layer in widest, pins.weight_bits),
+                    tile_rows=pins.tile_rows,
+                    column_copies=pins.column_copies or 1,
+                )
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """For a target with other widths: each layer's move as far as its planned ones do."""
+        layers = [layer for _, layer in graph.calls(Layer)]
+        widest = self._widest(layers)
+        for layer, name in itertools.product(layers, ("input_bits", "weight_bits")):
+            if (bits := getattr(layer, name)) and not getattr(layer.pins, name):
+                widths = [getattr(each.target.precision, name) for each in (context.previous or graph, graph)]
+                old, new = (self._width(each, layer.plan.sensitivity or 0, layer in widest, None) for each in widths)
+                setattr(layer, name, max(LEAST_BITS, min(bits + (new or bits) - (old or bits), widths[1].max)))
+        for layer in layers:
+            if layer.source:
+                layer.input_bits = max(other.input_bits or 0 for other in layers if other.source is layer.source)
+            layer.set_bits(layer.input_bits, layer.weight_bits)
+            if layer.weight_quantizer:
+                layer.weight_quantizer.noise = weight_noise(layer, graph.target)
+
+    def _widest(self, layers: list[Layer]) -> set[Layer]:
+        """The first and the last, with all that a pass has made of the same layer."""
+        ends = layers[:1] + layers[-1:] if self.widest_last else layers[:1]
+        names = {layer.name for layer in ends if layer.rewritten}
+        return {*ends, *(layer for layer in layers if layer.rewritten and layer.name in names)}
 
     def _width(self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None) -> int | None:
         if pinned:

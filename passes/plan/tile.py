@@ -8,10 +8,11 @@ from torch import nn
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import place
+from cimc.kernels.tile_map import TileMap
 from cimc.kernels.tiling import most_copies
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.gains import Gains
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 _TRAINING_BITS = 8  # progressive training starts this wide, whatever the chip's limit
 
@@ -28,27 +29,40 @@ class Tile(Pass):
     needs, leaves = Stage.LOWERED, Stage.TILED
 
     def run(self, graph: Graph, context: Context) -> None:
-        give_tiles(graph)
+        self.refit(graph, context)
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """A layer keeps its tile map. One without gets a new map, and gains that are yet to be calibrated."""
+        for _, layer in graph.calls(ArrayLayer):
+            if layer.tile_map and layer.gains:
+                continue
+            layer.tile_map = layer.tile_map or _planned_tiles(layer)
+            fresh = _fresh_gains(layer, layer.tile_map)
+            if layer.gains is None:
+                layer.gains = fresh
+                graph.add_op(fresh, "gains")
+            for name, tensor in layer.gains.state_dict(keep_vars=True).items():
+                tensor.data, tensor.grad = getattr(fresh, name).data.to(graph.device), None
+        place(graph)
 
 
-def give_tiles(graph: Graph) -> None:
-    """Tile every array layer afresh, with gains that are not yet calibrated."""
-    for key in [key for key, op in graph.ops.items() if isinstance(op, Gains)]:
-        del graph.ops[key]
-    for _, layer in graph.calls(ArrayLayer):
-        target, pins = layer.target, layer.pins
-        fitting = [most_copies(block, target) for block in layer.blocks(target)]
-        if pins.copies and pins.copies > min(fitting):
-            raise CimcError(
-                f"{layer.name} is pinned to {pins.copies} copies, and an array holds {min(fitting)}",
-                f"pin it to {min(fitting)} or fewer",
-            )
-        cells = target.cells(max(_TRAINING_BITS, target.precision.weight_bits.max))
-        copies = torch.tensor([[pins.copies or each for each in fitting]] * cells)
-        latents = [
-            nn.Parameter(torch.full(copies.shape, float(pinned or levels[0])).log(), requires_grad=not pinned)
-            for pinned, levels in ((pins.dac_level, target.dac.levels), (pins.adc_level, target.adc.levels))
-        ]
-        layer.gains = Gains(layer.name, target, latents[0], latents[1], copies)
-        graph.add_op(layer.gains, "gains")
-    place(graph)
+def _planned_tiles(layer: ArrayLayer) -> TileMap:
+    fitting = min(most_copies(block, layer.target) for block in layer.blocks(layer.target))
+    if layer.pins.copies and layer.pins.copies > fitting:
+        raise CimcError(
+            f"{layer.name} is pinned to {layer.pins.copies} copies, and an array holds {fitting}",
+            f"pin it to {fitting} or fewer",
+        )
+    return layer.planned_tiles(layer.target)
+
+
+def _fresh_gains(layer: ArrayLayer, tile_map: TileMap) -> Gains:
+    """Not yet calibrated."""
+    target, pins = layer.target, layer.pins
+    cells = target.cells(max(_TRAINING_BITS, target.precision.weight_bits.max))
+    copies = torch.tensor([tile_map.row_copies()] * cells)
+    log_dac, log_adc = (
+        nn.Parameter(torch.full(copies.shape, float(pinned or levels[0])).log(), requires_grad=not pinned)
+        for pinned, levels in ((pins.dac_level, target.dac.levels), (pins.adc_level, target.adc.levels))
+    )
+    return Gains(layer.name, target, log_dac, log_adc, copies)

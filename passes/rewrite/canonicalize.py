@@ -1,6 +1,5 @@
 """The `canonicalize` pass."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import fx
 from cimc.capture.gradients import refuse_training
 from cimc.capture.markers import BATCH_NORM, DROPOUT, STATES
 from cimc.errors import CimcError
-from cimc.ir.graph import Graph, Stage, first_input, samples_in
+from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.operators import aten
 from cimc.kernels.patches import Window
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
@@ -17,7 +16,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.passes.rewrite.products import to_layer
 from cimc.passes.rewrite.weights import Weights
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,9 @@ class Canonicalize(Pass):
         if cause := constants.untrainable():
             hint = "freeze that parameter, or make the weight a plain one, as remove_parametrizations does"
             refuse_training(graph, context.notes, cause, hint)
-        graph.annotate(context.example)
-        samples = samples_in(context.example)
-        for node, layer in graph.calls(Layer):
-            layer.macs = math.prod(node.meta["shape"]) * layer.rows // samples
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """Nothing here follows from the data."""
 
 
 def _to_batch_norm(graph: Graph, node: fx.Node, constants: Weights) -> None:

@@ -7,13 +7,14 @@ from torch import Tensor, fx, nn
 
 from cimc.ir.graph import Graph, Stage, first_input, readers
 from cimc.ir.operators import arguments, base_name
+from cimc.ir.rewriter import Rewriter
 from cimc.ir.values import commutes_with_rounding
 from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import calibrate_steps
 from cimc.passes.calibrate.error_model import weight_noise
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class FakeQuant(Pass):
                 consumers.setdefault((first_input(node), layer.pins.input_bits), []).append((node, layer))
             if layer.weight_bits:
                 step = nn.Parameter(torch.zeros(layer.columns))
+                noise, copies = weight_noise(layer, graph.target), layer.plan.column_copies
                 layer.weight_quantizer = Quantizer(
-                    layer.name, step, layer.weight_bits, noise=weight_noise(layer, graph.target)
+                    layer.name, step, layer.weight_bits, noise=noise, column_copies=copies
                 )
                 graph.add_op(layer.weight_quantizer, "weights")
         for sharing in consumers.values():
@@ -45,6 +47,10 @@ class FakeQuant(Pass):
         if self.every_output:
             for node, layer in graph.calls(Layer):
                 _quantize_output(graph, node, layer)
+        calibrate_steps(graph, context.batches)
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        graph.set_mode(bit_aligned=False)  # until fold-gains has the gains for the new steps
         calibrate_steps(graph, context.batches)
 
 
@@ -61,14 +67,14 @@ def _quantize_input(graph: Graph, sharing: list[tuple[fx.Node, Layer]]) -> None:
     moves = unshared and _ends_a_layer(graph, path[-1])
     factors = _unit_factors(graph, layers, path if moves else path[:1])
     quantizer = Quantizer(layers[0].name, nn.Parameter(torch.zeros(())), bits, rectified=bool(relus), factors=factors)
+    rewriter = Rewriter(graph)
     if moves:
         # The quantizer moves up to the layer before, where it takes over the ReLU.
-        _insert(graph, quantizer, path[-1], readers(path[-1]), "input")
+        rewriter.insert_after(path[-1], quantizer, role="input")
         for relu in relus:
-            relu.replace_all_uses_with(first_input(relu))
-            graph.fx.erase_node(relu)
+            rewriter.remove(relu)
     else:
-        _insert(graph, quantizer, value, nodes, "input")
+        rewriter.insert_after(value, quantizer, only_for=nodes, role="input")
     for layer in layers:
         layer.source, layer.input_bits = quantizer, bits
 
@@ -93,15 +99,9 @@ def _quantize_output(graph: Graph, node: fx.Node, layer: Layer) -> None:
     if len(readers(node)) == 1 and graph.op_of(readers(node)[0], BatchNorm):
         node = readers(node)[0]
     if layer.input_bits and not all(graph.op_of(each, Quantizer) for each in readers(node)):
-        quantizer = Quantizer(layer.name, nn.Parameter(torch.zeros(())), layer.input_bits, feeds_host=True)
-        _insert(graph, quantizer, node, readers(node), "output")
+        quantizer = Quantizer(layer.name, nn.Parameter(torch.zeros(())), layer.input_bits)
+        Rewriter(graph).insert_after(node, quantizer, role="output")
 
 
 def _ends_a_layer(graph: Graph, node: fx.Node) -> bool:
     return bool(graph.op_of(node, Layer) or graph.op_of(node, BatchNorm))
-
-
-def _insert(graph: Graph, quantizer: Quantizer, value: fx.Node, users: list[fx.Node], role: str) -> None:
-    node = graph.call(quantizer, (value,), min(users), role)
-    for user in users:
-        user.replace_input_with(value, node)

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from cimc.ir.fixed_point import FixedPoint
 from cimc.ir.graph import Graph, Kind, Stage, first_input, readers
 from cimc.ir.operators import arguments, base_name
-from cimc.ir.values import norm_after
+from cimc.ir.rewriter import Rewriter
+from cimc.ir.values import Types, norm_after, type_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
 from cimc.ops.gain_search import GainRule
 from cimc.ops.host import BatchNorm
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale
+from cimc.ops.values import Fixed
 from cimc.passes.calibrate.calibration import calibrate_chip, norm_statistics
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 
 @dataclass(frozen=True)
@@ -36,41 +37,45 @@ class FoldGains(Pass):
     correct_norms: bool = True
 
     def run(self, graph: Graph, context: Context) -> None:
-        fixed, erased = FixedPoint(graph), set[fx.Node]()
+        types, erased = Types(), set[fx.Node]()
         for node in list(graph.fx.nodes):
             if node not in erased:
-                fixed.visit(_folded(graph, node, fixed, erased))
+                folded = _folded(graph, node, types, erased)
+                types[folded] = type_of(graph, folded, types)
         for _, norm in graph.calls(BatchNorm):
             norm.two_step = True
-        expected = (
-            norm_statistics(context.reference, context.batches) if self.correct_norms and context.reference else {}
-        )
+        self.refit(graph, context)
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        expected = {}
+        if self.correct_norms and any(graph.every(BatchNorm)):
+            faithful = context.previous if context.previous and context.trained else context.float_model()
+            expected = norm_statistics(faithful, context.batches)
         calibrate_chip(graph, context.batches, self.rule, expected)
 
 
-def _folded(graph: Graph, node: fx.Node, fixed: FixedPoint, erased: set[fx.Node]) -> fx.Node:
+def _folded(graph: Graph, node: fx.Node, types: Types, erased: set[fx.Node]) -> fx.Node:
     """Fold what starts at a node, and return the node that now stands for it."""
-    widths = graph.analog_target().rescale
+    widths, rewriter = graph.analog_target().rescale, Rewriter(graph)
     if layer := graph.op_of(node, ArrayLayer):
         norm = _absorb(graph, node, BatchNorm, erased) if norm_after(graph, node) else None
         layer.rescale = Rescale(layer.name, widths, norm, _absorb(graph, node, Quantizer, erased))
         graph.add_op(layer.rescale, "rescale")
         return node
-    if node.op == "output" or not node.all_input_nodes or first_input(node) not in fixed:
+    if node.op == "output" or not node.all_input_nodes or not isinstance(types[first_input(node)], Fixed):
         return node
     norm = graph.op_of(node, BatchNorm)
     quantizer = graph.op_of(node, Quantizer)
     if norm or quantizer:
         quantizer = quantizer or _absorb(graph, node, Quantizer, erased)
         rescale = Rescale(graph.op(node).name, widths, norm, quantizer, input_fraction_bits=0)
-        new = graph.call(rescale, (first_input(node),), node, "rescale")
+        new = rewriter.call(rescale, first_input(node), before=node, role="rescale")
     elif settings := _average_settings(node):
         average = Average(node.meta.get("origin", ""), multiplier_bits=widths.multiplier_bits, **settings)
-        new = graph.call(average, (first_input(node),), node, "average")
+        new = rewriter.call(average, first_input(node), before=node, role="average")
     else:
         return node
-    graph.replace(node, new)
-    return new
+    return rewriter.redirect(node, new)
 
 
 def _absorb(graph: Graph, node: fx.Node, kind: type[Kind], erased: set[fx.Node]) -> Kind | None:
@@ -78,8 +83,7 @@ def _absorb(graph: Graph, node: fx.Node, kind: type[Kind], erased: set[fx.Node])
     following = readers(node)
     op = graph.op_of(following[0], kind) if len(following) == 1 else None
     if op:
-        following[0].replace_all_uses_with(node)
-        graph.fx.erase_node(following[0])
+        Rewriter(graph).remove(following[0])
         erased.add(following[0])
     return op
 

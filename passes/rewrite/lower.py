@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from cimc.ir.graph import Graph, Stage
+from cimc.ir.rewriter import Rewriter
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
-from cimc.pipeline.manager import Context, Pass
+from cimc.pipeline.passes import Context, Pass
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Lower(Pass):
     def run(self, graph: Graph, context: Context) -> None:
         for node, layer in graph.calls(Layer):
             if layer.source and layer.weight_quantizer:
-                lowered = ArrayLayer(**layer.field_values(), target=graph.analog_target())
-                graph.ops[str(node.target)] = lowered.train(graph.training)
+                Rewriter(graph).swap(node, ArrayLayer(**layer.field_values(), target=graph.analog_target()))
             else:
-                layer.reason = layer.reason or "its input or its weights have no quantizer"
+                layer.replan(reason=layer.plan.reason or "its input or its weights have no quantizer")
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """Nothing here follows from the data."""

@@ -1,0 +1,124 @@
+"""A layer's tile map: which part of its matrix stands where, how often, and how the results combine."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from cimc.hardware.target import AnalogTarget
+from cimc.kernels.patches import Window
+from cimc.kernels.tiling import Block, most_copies, split_evenly
+
+
+class Place(NamedTuple):
+    array: NonNegativeInt
+    row: NonNegativeInt
+    column: NonNegativeInt
+
+
+@dataclass(frozen=True)
+class MappedTile:
+    """One rectangle of cells for each digit of the weights, read at once.
+
+    Results combine in this way: row copies add up in analog; blocks of the same columns and digits add up in the
+    rescale; so do column copies, whose codes are the dithered shares of each weight; and `positions` and replicas give
+    different outputs.
+    """
+
+    block: NonNegativeInt  # its number in the map, which is also its entry in the layer's gains
+    row_copies: PositiveInt = 1  # the most that it has room for, one below the other; the gains say how many are used
+    first_copy: NonNegativeInt = 0
+    column_copies: PositiveInt = 1  # side by side; a block's other copies are in other tiles
+    positions: tuple[PositiveInt, ...] = ()  # neighbouring outputs that one read gives, along each axis
+    replica: NonNegativeInt = 0  # replicas hold the same cells, and take turns at the positions
+    places: tuple[Place, ...] = ()  # one a digit, from the least significant
+
+    def footprint(self, block: Block, window: Window) -> tuple[int, int]:
+        """The rows and columns that it takes. Several positions read a larger window through shifted kernels."""
+        rows, columns = block.rows, block.columns
+        for count, taps, stride in zip(self.positions, window.kernel, window.stride, strict=False):
+            rows, columns = -(-rows * (taps + (count - 1) * stride) // taps), columns * count
+        return rows * self.row_copies, columns * self.column_copies
+
+
+@dataclass(frozen=True)
+class TileMap:
+    """`blocks` cut the matrix along a grid, and `tiles` put each of them on arrays once or several times."""
+
+    blocks: tuple[Block, ...]
+    tiles: tuple[MappedTile, ...]
+
+    @classmethod
+    def of(
+        cls, blocks: Sequence[Block], target: AnalogTarget, column_copies: int = 1, row_copies: int | None = None
+    ) -> Self:
+        """The usual map: as many row copies as fit, and column copies in as few arrays as hold them."""
+        tiles = [
+            MappedTile(number, row_copies or most_copies(block, target), first, count)
+            for number, block in enumerate(blocks)
+            for first, count in split_evenly(column_copies, target.array.columns // block.columns)
+        ]
+        return cls(tuple(blocks), tuple(tiles))
+
+    @property
+    def column_copies(self) -> int:
+        """Of each block, in all arrays together."""
+        return max(tile.first_copy + tile.column_copies for tile in self.tiles)
+
+    def row_copies(self) -> list[int]:
+        """For each block, how many all of its tiles have room for."""
+        room: dict[int, int] = {}
+        for tile in self.tiles:
+            room[tile.block] = min(tile.row_copies, room.get(tile.block, tile.row_copies))
+        return [room[number] for number in range(len(self.blocks))]
+
+    def placed(self, places: Sequence[tuple[Place, ...]]) -> Self:
+        """The same map, with new places for each tile."""
+        return replace(
+            self, tiles=tuple(replace(tile, places=new) for tile, new in zip(self.tiles, places, strict=True))
+        )
+
+    def faults(self, rows: int, columns: int, window: Window, target: AnalogTarget) -> Iterator[str]:
+        """What is wrong with it, for a layer whose groups have `rows` rows each, and `columns` columns together."""
+        if not (self.tiles and self._covers(rows, columns, window.groups)):
+            yield "its blocks do not cut the matrix along a grid"
+            return
+        replicas = len({tile.replica for tile in self.tiles})
+        held = Counter[tuple[int, int, int]]()
+        for tile in self.tiles:
+            if tile.block >= len(self.blocks) or len(tile.positions) not in (0, len(window.kernel)):
+                yield "a tile does not suit the layer"
+                return
+            height, width = tile.footprint(self.blocks[tile.block], window)
+            corners = [place[1:] for place in tile.places] or [(0, 0)]
+            if any(
+                row + height > target.array.rows or column + width > target.array.columns for row, column in corners
+            ):
+                yield f"a tile of {height} × {width} cells does not fit its array"
+                return
+            held.update((tile.replica, tile.block, tile.first_copy + copy) for copy in range(tile.column_copies))
+        if len(held) != replicas * len(self.blocks) * self.column_copies or max(held.values()) > 1:
+            yield "its tiles do not hold each copy of each block once"
+
+    def _covers(self, rows: int, columns: int, groups: int) -> bool:
+        """Whether each column has the same row tiles, in order, and each block lies on the matrix's diagonal."""
+        width = columns // groups
+        cuts: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for block in self.blocks:
+            group, spanned = block.column // width, -(-block.rows // rows)
+            whole_groups = block[:4] == (group * rows, spanned * rows, group * width, spanned * width)
+            inside_one = spanned == 1 and block.row // rows == group and block.column % width + block.columns <= width
+            strip = cuts.setdefault((block.column, block.columns), [])
+            if min(block.rows, block.columns) < 1 or not (whole_groups or inside_one) or block.row_tile != len(strip):
+                return False
+            strip.append((block.row % rows, min(block.rows, rows)))
+        row_cuts = set(map(tuple, cuts.values()))
+        return len(row_cuts) == 1 and _fills(row_cuts.pop(), rows) and _fills(sorted(cuts), columns)
+
+
+def _fills(pieces: Sequence[tuple[int, int]], total: int) -> bool:
+    """Whether pieces, each a start and a size, lie end to end from 0 to `total`."""
+    ends = [start + size for start, size in pieces]
+    return [start for start, _ in pieces] == [0, *ends[:-1]] and ends[-1] == total

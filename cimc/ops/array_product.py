@@ -1,0 +1,126 @@
+"""Runs an array layer's product: draws or recalls its chip, and calls the kernel that suits the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cimc.kernels import product
+from cimc.kernels.arrays import Arrays, IntegerRescale
+from cimc.kernels.noise import ReadNoise
+from cimc.kernels.patches import Patches
+from cimc.kernels.programming import programmed
+from cimc.kernels.tiling import diagonal, weights_of
+from cimc.ops import gpu_product
+from cimc.ops.gains import Gains
+from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals
+from cimc.ops.rescale import Rescale
+
+if TYPE_CHECKING:
+    from cimc.ops.array_layer import ArrayLayer
+
+
+@dataclass
+class Programmed:
+    arrays: Arrays
+    integers: IntegerRescale | None = None  # folded when eval mode first needs them
+
+
+def rescaled(layer: "ArrayLayer", rescale: Rescale, x: Tensor, as_codes: bool) -> Tensor:
+    """The exact result of the integer rescale: in real units or, with `as_codes` and on the CPU, as its codes."""
+    chip, noise = _as_programmed(layer)
+    chip.integers = chip.integers or layer.integers()
+    if on_gpu := _on_gpu(layer, x):
+        return on_gpu.adopt(chip.arrays, noise).rescaled(chip.integers) * rescale.step()
+    patches = layer.patches(x)
+    step = 0 if as_codes and x.is_cpu else rescale.step()
+    rows = product.rescaled(chip.arrays, patches, chip.integers, noise, torch.get_num_threads(), step)
+    return _as_output(layer, rows, patches, x.device)
+
+
+def with_gradients(layer: "ArrayLayer", gains: Gains, x: Tensor, filters: Tensor) -> Tensor:
+    """The chip's product of `x` and the quantized `filters` in real units, with proxy gradients."""
+    if layer.training:
+        gains.keep_in_range()
+    compute, errors, residuals = _on_chip(layer, x, filters)
+    if errors is not None:  # a cell's error scales with the step, so the step's gradient feels it
+        filters = torch.addcmul(filters, errors, layer.weight_quantizer.step_for(filters))
+    trained = gains.log_dac.requires_grad or gains.log_adc.requires_grad
+    sampled = residuals() if trained and torch.is_grad_enabled() else None
+    return ChipProduct.apply(
+        x, filters, gains.log_dac, gains.log_adc, compute, layer.product_gradients, sampled, layer.channel_axis
+    )
+
+
+def _on_chip(
+    layer: "ArrayLayer", x: Tensor, filters: Tensor
+) -> tuple[Callable[[], Tensor], Tensor | None, Callable[[], Residuals]]:
+    """What computes the product; the cells' errors, where gradients need them; and what samples the residuals."""
+    on_gpu, mode = _on_gpu(layer, x), layer.mode
+    fresh_chip = layer.training and not mode.chip
+    if on_gpu and fresh_chip:
+        return on_gpu.weighted, on_gpu.program(filters, mode.noise_share), lambda: on_gpu
+    # Seeded from torch, so that torch.manual_seed governs the noise.
+    rng = np.random.default_rng(int(torch.randint(2**62, ())) if layer.training else 0)
+    if fresh_chip:
+        codes = layer.weight_codes()
+        arrays = programmed(layer.arrays(codes), layer.rows, rng, mode.noise_share)
+        noise = ReadNoise.drawn(layer.target.noise.read * mode.noise_share, rng)
+    else:
+        chip, noise = _as_programmed(layer)
+        arrays, codes = chip.arrays, None
+    errors = _cell_errors(layer, arrays, codes).to(x.device) if torch.is_grad_enabled() else None
+    if on_gpu:
+        return on_gpu.adopt(arrays, noise).weighted, errors, lambda: on_gpu
+    patches = layer.patches(x)
+    units = layer.units(arrays.tiles).astype(np.float32)
+
+    def compute() -> Tensor:
+        rows = product.weighted(arrays, patches, units, noise, torch.get_num_threads())
+        return _as_output(layer, rows, patches, x.device)
+
+    return compute, errors, lambda: GainResiduals(arrays, patches, noise, units, rng)
+
+
+def _on_gpu(layer: "ArrayLayer", x: Tensor) -> gpu_product.Product | None:
+    if not (layer.gains and layer.tile_map and gpu_product.takes(layer.target, layer.source.bits, x.device)):
+        return None
+    layer.check_input(x)
+    return gpu_product.Product(
+        x.float(), layer.source, layer.weight_quantizer, layer.gains, layer.window, layer.tile_map.blocks, layer.rows
+    )
+
+
+def _as_programmed(layer: "ArrayLayer") -> tuple[Programmed, ReadNoise]:
+    """The layer's tiles on its mode's chip or, where there is none, without noise."""
+    if (chip := layer.mode.chip) is None:
+        return layer.programmed.get(lambda: Programmed(layer.arrays()), layer), product.QUIET
+
+    def program() -> Programmed:
+        rng = np.random.default_rng([*chip.seed, 0])
+        return Programmed(programmed(layer.arrays(), layer.rows, rng, chip.share, chip.age))
+
+    noise = ReadNoise.drawn(layer.target.noise.read * chip.share, chip.reads)
+    return layer.programmed.get(program, layer, chip.seed, chip.share, chip.age), noise
+
+
+def _cell_errors(layer: "ArrayLayer", arrays: Arrays, codes: np.ndarray | None) -> Tensor:
+    """How far the weights that the cells hold are from their codes, shaped as filters."""
+    errors = torch.from_numpy(layer.weight_codes() if codes is None else codes).float().neg_()
+    for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
+        place = 2 ** (tile.cell * layer.target.cell.bits)
+        part = errors[weights_of(tile.block, layer.rows)]
+        factor = place * float(arrays.peripheries[index].compensation if arrays.peripheries else 1) / arrays.steps
+        part.add_(torch.from_numpy(diagonal(cells, -(-tile.block.rows // layer.rows))), alpha=factor)
+        if tile.zero:
+            part.sub_(place * tile.zero)
+    return errors.view(layer.columns, *layer.window.kernel, -1).movedim(-1, 1)
+
+
+def _as_output(layer: "ArrayLayer", rows: np.ndarray, patches: Patches, device: torch.device) -> Tensor:
+    # Axes move in NumPy: autograd forbids in-place changes to a view that a Function made.
+    output = np.moveaxis(rows.reshape(*patches.shape, layer.columns), -1, layer.channel_axis)
+    return torch.from_numpy(output).to(device)

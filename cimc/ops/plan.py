@@ -1,0 +1,37 @@
+"""What the user has ordered for a layer, and what the passes have decided."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cimc.hardware.target import Bits, Count
+from cimc.settings import Settings
+
+MOST_COLUMN_COPIES = 64
+
+ColumnCopies = Annotated[int, Field(strict=True, ge=1, le=MOST_COLUMN_COPIES)]
+
+
+class Pins(Settings):
+    """What the user fixed for a layer. Neither the passes nor training change it."""
+
+    placed: Literal["array", "digital"] | None = None
+    input_bits: Annotated[Bits | Literal["float"] | None, Field(union_mode="left_to_right")] = None
+    weight_bits: Annotated[Bits | Literal["float"] | None, Field(union_mode="left_to_right")] = None
+    dac_level: Count | None = None
+    adc_level: Count | None = None
+    copies: Count | None = None  # of its rows
+    column_copies: ColumnCopies | None = None
+    tile_rows: Count | None = None  # at most; shorter tiles take more arrays, and leave room for more row copies
+
+
+class LayerPlan(Settings):
+    """What the passes decided for a layer, its pins included. In training, its quantizers may be wider for a while."""
+
+    sensitivity: float | None = None  # its LGVR
+    input_bits: Bits | None = None  # None is float
+    weight_bits: Bits | None = None
+    reason: str = ""  # why it stays off the arrays
+    tile_rows: Count | None = None
+    column_copies: ColumnCopies = 1  # dithered; those that do not fit side by side go to further arrays
+    budgeted: bool = False  # a budget chose all this, so training may spend no more
