@@ -1,6 +1,7 @@
 """cimc takes a PyTorch model to an analog compute-in-memory chip, bit for bit."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from cimc.errors import CimcError, CimcWarning
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from cimc.training.redirection import Redirection
     from cimc.training.schedule import ProgressiveSchedule
     from cimc.training.stages import calibrate, map_to_chip, start_qat
+
+# ONNX Runtime would start a thread that reports to its makers, and a forked process then hangs or aborts as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the runtime and the quick commands do without torch.
 _LAZY = {

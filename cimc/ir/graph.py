@@ -18,6 +18,7 @@ from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import any_operator, base_name, name_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
+from cimc.ops.devices import in_full_float32
 from cimc.ops.execution import Chip, Mode
 from cimc.ops.layer import Layer
 from cimc.ops.recurrent import HiddenStates, Recurrence
@@ -84,6 +85,7 @@ class Graph(nn.Module):
         outputs, count = self.run_nodes([inputs], every_output=True)[0], len(self.fx.output_node().args[0])  # type: ignore[arg-type]
         return outputs[:count], outputs[count:] or outputs
 
+    @in_full_float32
     def run_nodes(
         self,
         batches: Sequence[Batch],

@@ -19,6 +19,7 @@ from cimc.ir.signature import Signature
 from cimc.kernels.devices import check_age
 from cimc.ops import ranks
 from cimc.ops.base import Op
+from cimc.ops.devices import available_device
 from cimc.ops.execution import Chip
 from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
@@ -83,6 +84,7 @@ class CompiledModel(nn.Module):
                 f"a compiled model stays float32, and cannot become {dtype}: its steps decide the chip's bits",
                 "give it inputs of any float type, or use torch.autocast",
             )
+        available_device(fn(torch.zeros(0)).device)
         self.reference._apply(fn)  # so that `to` moves the float model too
         return super()._apply(fn, recurse)
 

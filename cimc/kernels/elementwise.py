@@ -20,12 +20,14 @@ def available() -> bool:
 
 def quantize(x: np.ndarray, out: np.ndarray, steps: np.ndarray, low: int, high: int, threads: int) -> None:
     steps, span = _spans(x, steps)
+    threads = library.usable_threads(threads)
     library.call("quantize", (c_void_p, c_void_p, *_SWEEP), x, out, steps, x.size, span, low, high, threads)
 
 
 def encode(x: np.ndarray, out: np.ndarray, steps: np.ndarray, low: int, high: int, threads: int) -> bool:
     """Write the codes of `x` as integers of one or two bytes, and return whether it held a NaN."""
     steps, span = _spans(x, steps)
+    threads = library.usable_threads(threads)
     nans = np.zeros(len(steps), np.int32)
     kinds = c_void_p, c_void_p, c_int64, c_void_p, *_SWEEP
     library.call("encode", kinds, x, out, out.itemsize, nans, steps, x.size, span, low, high, threads)
@@ -37,6 +39,7 @@ def quantize_backward(
 ) -> np.ndarray:
     """Write the input's gradient, times `1 + slope * residual`, and return that of the steps."""
     by_span, span = _spans(x, steps)
+    threads = library.usable_threads(threads)
     sums = np.zeros(len(by_span), np.float32)
     kinds = *[c_void_p] * 4, c_float, *_SWEEP
     library.call("quantize_backward", kinds, x, grad, out, sums, slope, by_span, x.size, span, low, high, threads)

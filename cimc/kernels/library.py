@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib.util
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -9,15 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from cimc.errors import CimcError
+from cimc.errors import CimcError, CimcWarning, first_line
 
 _forced: list[str] = []
+_FIRST_PROCESS = os.getpid()
 
 
 @cache
 def _library() -> ctypes.CDLL | None:
     spec = importlib.util.find_spec("cimc.kernels._fused")
-    return ctypes.CDLL(spec.origin) if spec else None
+    try:
+        return ctypes.CDLL(spec.origin) if spec else None
+    except OSError as error:
+        warnings.warn(
+            f"the C kernel does not load ({first_line(error)}), so NumPy gives the same bits more slowly: "
+            "install what it names, such as the package libgomp1",
+            CimcWarning,
+            stacklevel=1,
+        )
+        return None
 
 
 @cache
@@ -49,7 +61,12 @@ def call(name: str, kinds: tuple[Any, ...], *arguments: Any) -> int:
     """Call a C function of the current path. An array is passed as its address."""
     function = getattr(_library(), f"cimc_{name}_{current_path()}")
     function.argtypes, function.restype = kinds, ctypes.c_int64
-    return function(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
+    return function(*(value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments))
+
+
+def usable_threads(threads: int) -> int:
+    """One in a forked process, where GNU OpenMP would wait for ever for the threads of its parent."""
+    return threads if os.getpid() == _FIRST_PROCESS else 1
 
 
 def default_threads() -> int:

@@ -76,6 +76,7 @@ def rescaled_values(x: np.ndarray, per_unit: float, rescale: IntegerRescale, thr
     address, size = ctypes.c_void_p, ctypes.c_int64
     kinds = ctypes.POINTER(_Rescale), address, size, address, address, size, ctypes.c_float, size
     settings = _settings(rescale, tables, out, step)
+    threads = library.usable_threads(threads)
     library.call("rescale", kinds, settings, multiplier, multiplier.size, x, out, x.size, per_unit, threads)
     return out
 
@@ -103,6 +104,7 @@ def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fie
         arrays.packed.clear()
         packed = arrays.packed[key] = _pack(arrays, patches.offsets)
     inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
+    threads = library.usable_threads(threads)
     fields = packed.fields | inputs | {"seed": noise.seed, "read_step": noise.step, "threads": threads} | fields
     job = _Job(
         **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}

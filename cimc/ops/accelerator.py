@@ -10,21 +10,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cimc.errors import CimcWarning, first_line
 from cimc.kernels.arrays import IntegerRescale
 
 DEVICES = ("cuda",)
 BLOCK = 1024  # elements that one program of a sweep takes
+_LEAST_CAPABILITY = (8, 0)  # Ampere; before it, Triton has no product of int8
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type in DEVICES and _has_triton()
+    """Whether Triton's kernels serve a device. Elsewhere torch's operators and the CPU's kernel give the same bits."""
+    return device.type in DEVICES and _has_triton() and _compiles_for(device)
 
 
 @cache
 def _has_triton() -> bool:
     if not (found := importlib.util.find_spec("triton")):
-        warnings.warn("without Triton, the arrays' products run on the CPU: pip install triton", stacklevel=1)
+        warnings.warn(
+            "without Triton, the arrays' products run on the CPU: pip install triton", CimcWarning, stacklevel=1
+        )
     return bool(found)
+
+
+@cache
+def _compiles_for(device: torch.device) -> bool:
+    if obstacle := _obstacle(device):
+        warnings.warn(f"the arrays' products run on the CPU, with the same bits: {obstacle}", CimcWarning, stacklevel=1)
+    return not obstacle
+
+
+def _obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot serve a device. It needs a C compiler and Python's headers, among other things."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
+        return f"Triton needs an Ampere or later, and {device} is a {torch.cuda.get_device_name(device)}"
+    try:
+        _compile_a_product(device)
+    except Exception as error:  # Triton's compiler and its tools may raise anything
+        return f"Triton cannot compile for {device}: {first_line(error)}"
+    return None
+
+
+def _compile_a_product(device: torch.device) -> None:
+    """A launch of no programs compiles and loads the most demanding kernel, and computes nothing."""
+    small, whole, wide, real = (
+        torch.empty(16, dtype=dtype, device=device) for dtype in (torch.int8, torch.int32, torch.int64, torch.float32)
+    )
+    tensors = wide, wide, wide, small, whole, whole, real, real, whole, wide, wide, real, real
+    sizes, factors, limits = (16,) * 5, (1.0,) * 4, (0, 0)
+    widths = {"CELLS": 1, "CELL_BITS": 4, "PULSES": 1, "DAC_BITS": 4, "HEIGHT": 64, "WIDTH": 16, "DEPTH": 32}
+    forms = {"MODE": 0, "RUN": 1, "SIGNED": False, "WIDE": False, "NOISY": False}
+    launch("product", 0, small, *tensors, *sizes, *factors, *limits, **widths, **forms)
 
 
 @cache

@@ -1,5 +1,6 @@
 """A chip's driver, held to its contract."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class Guarded:
 
     def __init__(self, device: Device, timeout: float = TIMEOUT) -> None:
         self.device, self.timeout = device, timeout
+        self._process = os.getpid()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
 
@@ -42,6 +44,11 @@ class Guarded:
         return sums.astype(np.int32, copy=False)
 
     def _call(self, doing: str, work: Callable[[], Any]) -> Any:
+        if os.getpid() != self._process:
+            raise CimcError(
+                f"{doing}, the driver belongs to the process that this one was forked from",
+                "load the build after the fork, with a driver of this process's own",
+            )
         answers: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._calls.put((work, answers))
         try:

@@ -1,5 +1,7 @@
 """Runs model.onnx, or a part of it, in ONNX Runtime."""
 
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +12,17 @@ from onnx import helper
 from cimc.errors import CimcError, first_line
 
 _MOST_AXES = 8
+_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
+
+
+def _close_sessions() -> None:
+    """A forked process has none of a session's threads, and would wait for ever for them to end."""
+    for segment in list(_segments):
+        segment.close()
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(before=_close_sessions)
 
 
 def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
@@ -28,16 +41,23 @@ class Segment:
         self._read = {name for node in nodes for name in inputs_of(node)}
         self._session: Any = None
         self._declared: list[onnx.ValueInfoProto] = []
+        _segments.add(self)
+
+    def close(self) -> None:
+        """Drop the session. The next run makes a new one."""
+        self._session = None
 
     def run(self, values: dict[str, Any]) -> dict[str, Any]:
         if not self.outputs:
             return {}
         try:
             declared = [_declared(name, values[name]) for name in sorted(self._read & values.keys())]
-            if self._session is None or declared != self._declared:
-                self._session, self._declared = self._opened(declared), declared
-            feed = {each.name: values[each.name] for each in self._session.get_inputs()}
-            return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+            session = self._session
+            if session is None or declared != self._declared:
+                session = self._opened(declared)
+                self._session, self._declared = session, declared
+            feed = {spec.name: values[spec.name] for spec in session.get_inputs()}
+            return dict(zip(self.outputs, session.run(None, feed), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise CimcError(
                 f"ONNX Runtime failed: {first_line(error)}", "check the inputs' sizes and values"
@@ -49,11 +69,11 @@ class Segment:
             "segment",
             inputs,
             [helper.make_empty_tensor_value_info(name) for name in self.outputs],
-            [each for each in self.model.graph.initializer if each.name in self._read],
+            [tensor for tensor in self.model.graph.initializer if tensor.name in self._read],
         )
-        inner = (each for node in self.nodes for attribute in node.attribute for each in attribute.g.node)
+        inner = (nested for node in self.nodes for attribute in node.attribute for nested in attribute.g.node)
         called = {(node.op_type, node.overload) for node in (*self.nodes, *inner)}
-        functions = [each for each in self.model.functions if (each.name, each.overload) in called]
+        functions = [function for function in self.model.functions if (function.name, function.overload) in called]
         part = helper.make_model(
             graph, opset_imports=self.model.opset_import, functions=functions, ir_version=self.model.ir_version
         )

@@ -12,7 +12,7 @@ from torch import nn
 
 import cimc
 from cimc import CimcError
-from cimc.ops import gpu_product
+from cimc.ops import accelerator, gpu_product
 from cimc.ops.rounding import RoundToSteps
 from cimc.training.run import Run
 
@@ -77,6 +77,46 @@ def test_the_same_bits_as_the_cpu_with_noise_too(device, case):
     wanted = three_ways(model, x)
     for ours, theirs in zip(three_ways(model.to(device), x.to(device)), wanted, strict=True):
         assert torch.equal(ours, theirs)
+
+
+@pytest.fixture
+def without_a_compiler(monkeypatch):
+    def launch(*arguments, **constants):
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+    monkeypatch.setattr(accelerator, "launch", launch)
+    accelerator._compiles_for.cache_clear()
+    yield
+    accelerator._compiles_for.cache_clear()
+
+
+def test_where_triton_cannot_compile_the_bits_are_the_same_and_training_runs(device, without_a_compiler):
+    x = torch.randn(4, 3, 4, 4)
+    model = cimc.compile(settled(Residual(), x), "chipA", data=[x])
+    wanted = three_ways(model, x)
+    with pytest.warns(UserWarning, match="run on the CPU, with the same bits: .*Failed to find C compiler"):
+        found = three_ways(model.to(device), x.to(device))
+    assert all(map(torch.equal, found, wanted))
+    model.train()(x.to(device)).square().sum().backward()
+    assert all(layer.weight.grad.cpu().any() for layer in layers_of(model))
+
+
+@pytest.fixture
+def tf32_products():
+    """For convolutions, TF32 is torch's default."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_digital_layers_keep_float32_and_the_users_tf32_comes_back(device, tf32_products):
+    x, seen = torch.randn(4, 32, 8, 8), []
+    model = cimc.compile(nn.Conv2d(32, 32, 3).eval(), "digital", data=[x])
+    wanted, settings = model(x), (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    layers_of(model)[0].register_forward_hook(lambda *_: seen.extend(setting.fp32_precision for setting in settings))
+    assert relative_error(model.to(device)(x.to(device)).cpu(), wanted) < 1e-5
+    assert seen == ["ieee", "ieee"] and [setting.fp32_precision for setting in settings] == ["tf32", "tf32"]
+    assert torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32
 
 
 @pytest.mark.parametrize("by_row", [False, True])
