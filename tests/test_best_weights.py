@@ -62,6 +62,17 @@ def test_a_gain_is_a_clearly_lower_loss_with_a_metric_that_is_no_worse():
     assert not Score((0.5, 0.5), 8.0, rises=False).gains_on(Score((1.0, 1.0), 7.0, rises=False))
 
 
+def test_where_there_is_an_accuracy_a_lower_loss_alone_is_no_gain():
+    def score(loss, accuracies, expected):
+        return Score((loss,) * 4, sum(accuracies) / 4, True, accuracies, expected)
+
+    level, mixed, higher = (0.9,) * 4, (0.95, 0.86, 0.93, 0.88), (0.92, 0.93, 0.91, 0.92)
+    start = score(1.0, level, level)
+    assert not score(0.5, mixed, mixed).gains_on(start)
+    assert score(0.5, higher, mixed).gains_on(start) and score(0.5, mixed, higher).gains_on(start)
+    assert not score(0.5, (0.89,) * 4, higher).gains_on(start) and not score(1.1, higher, higher).gains_on(start)
+
+
 def test_a_rate_of_3_leaves_the_build_as_it_was_and_the_last_lines_say_so(cli):
     cimc.zoo.save("mlp", Path("model.pt"))
     cimc.zoo.save_data("fashion-mnist-train", Path("train.npz"))

@@ -80,7 +80,7 @@ def train(
     """Train a compiled model in place. It ends in eval mode, with the best weights, which may be the starting ones.
 
     Weights are judged on held-out samples, on the same noisy chips each time. They replace the starting ones only if
-    their loss is clearly lower and their metric is no worse. A run that fails, as on a NaN, keeps its best weights too.
+    they are better by more than chance explains. A run that fails, as on a NaN, keeps its best weights too.
 
     Args:
         model: What `cimc.compile` or `cimc.load` returned.

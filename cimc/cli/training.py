@@ -85,9 +85,7 @@ def _show_outcome(outcome: "Outcome") -> None:
         losses = f"{outcome.loss_before:.4g} to {outcome.loss_after:.4g}"
         print(f"kept the weights of step {outcome.kept_step} of {outcome.steps}, which took the loss from {losses}")
     else:
-        print(
-            "nothing was gained, so the build keeps its weights; try more data, more epochs or a lower optimizer.rate"
-        )
+        print("nothing was gained beyond chance, so the build keeps its weights")
 
 
 def _epoch_line(entry: dict[str, Any]) -> str:

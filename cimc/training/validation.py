@@ -5,12 +5,15 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from cimc.data.batches import Labelled
 from cimc.ir.graph import Graph, samples_in
 from cimc.ir.model import evaluating, programmed
 from cimc.ops import ranks
 from cimc.ops.randomness import forked_randomness, reseed
 from cimc.training.held_out import CHIPS
+from cimc.training.labels import IGNORED, Reading
 from cimc.training.losses import Objective
 
 _LEAST_CHIPS = 4  # fewer batches than this are scored more than once
@@ -23,6 +26,9 @@ class Score:
     losses: tuple[float, ...]  # the training objective on each chip, for that chip's share of the samples
     metric: float | None  # over all of them; None for a loss of the user's own
     rises: bool  # whether a higher metric is better
+    # Where the metric is accuracy: that of each chip, and the accuracy that the float model expects of its answers.
+    accuracies: tuple[float, ...] = ()
+    expected_accuracies: tuple[float, ...] = ()
 
     @property
     def loss(self) -> float:
@@ -35,14 +41,36 @@ class Score:
         return self.loss if self.metric is None else self.metric
 
     def gains_on(self, start: "Score") -> bool:
-        """Whether the loss is lower by more than chance explains, and the metric is no worse."""
+        """Whether the loss is lower, the metric is no worse, and the gain is more than chance explains."""
         if self.loss == math.inf or start.loss == math.inf:
             return self.loss < start.loss
-        if not (self.value >= start.value if self.rises else self.value <= start.value):
+        no_worse = self.value >= start.value if self.rises else self.value <= start.value
+        if not (no_worse and self.loss < start.loss):
             return False
-        gains = [before - after for before, after in zip(start.losses, self.losses, strict=True)]
-        standard_error = statistics.stdev(gains) / math.sqrt(len(gains))
-        return min(gains) > 0 or statistics.fmean(gains) > _STANDARD_ERRORS * standard_error
+        if not self.accuracies:
+            return _clearly_above(start.losses, self.losses)
+        # The loss is no evidence here: it also falls when the logits' scale is mended, which changes no answer.
+        if self.expected_accuracies and _clearly_above(self.expected_accuracies, start.expected_accuracies):
+            return True
+        return _clearly_above(self.accuracies, start.accuracies)
+
+
+def _clearly_above(higher: Sequence[float], lower: Sequence[float]) -> bool:
+    """A paired comparison, chip by chip."""
+    differences = [high - low for high, low in zip(higher, lower, strict=True)]
+    standard_error = statistics.stdev(differences) / math.sqrt(len(differences))
+    return min(differences) > 0 or statistics.fmean(differences) > _STANDARD_ERRORS * standard_error
+
+
+@dataclass
+class _Sums:
+    """Over the batches of one chip."""
+
+    loss: float = 0.0  # each batch's, times its samples
+    samples: int = 0
+    terms: float = 0.0  # of the metric
+    count: int = 0  # of those terms
+    expected_hits: float | None = None
 
 
 class Validation:
@@ -63,23 +91,43 @@ class Validation:
                 reseed(seed := _FIRST_CHIP + ranks.rank() * CHIPS + index)  # a user's loss may draw numbers
                 with programmed(self.model, seed):
                     results.append(self._summed(graph, batches))
-        losses, terms, counts = zip(*(result for of_rank in ranks.gathered(results) for result in of_rank), strict=True)
+        chips: list[_Sums] = [sums for of_rank in ranks.gathered(results) for sums in of_rank]
+        losses = tuple(chip.loss / chip.samples for chip in chips)
         if self.metric is None:
             return Score(losses, None, rises=False)
-        return Score(losses, self.metric.score(sum(terms), sum(counts)), self.metric.rises)
+        metric = self.metric.score(sum(chip.terms for chip in chips), sum(chip.count for chip in chips))
+        if self.metric.name != "accuracy":
+            return Score(losses, metric, self.metric.rises)
+        accuracies = tuple(chip.terms / max(chip.count, 1) for chip in chips)
+        expected = tuple(chip.expected_hits / max(chip.count, 1) for chip in chips if chip.expected_hits is not None)
+        return Score(losses, metric, True, accuracies, expected)
 
-    def _summed(self, graph: Graph, batches: Sequence[Labelled]) -> tuple[float, float, int]:
-        """The mean loss, the sum of the metric's terms, and how many of those count."""
+    def _summed(self, graph: Graph, batches: Sequence[Labelled]) -> _Sums:
         # A float model that is itself trained is no yardstick, so such a run is judged by the labels alone.
         by_labels = bool(self.objective.recipe.stages.float)
-        losses, sizes, terms, count = [], [], 0.0, 0
+        sums = _Sums()
         for batch, labels in batches:
-            batch, labels = tuple(tensor.to(graph.device) for tensor in batch), None if labels is None else labels.cpu()
+            batch = tuple(tensor.to(graph.device) for tensor in batch)
+            labels = None if labels is None else labels.cpu()
             outputs, own_outputs = self.objective.outputs(graph, batch)
             teacher = None if by_labels else self.objective.teacher(batch, labels)
-            losses.append(self.objective(outputs, labels, teacher, own_outputs).item())
-            sizes.append(samples_in(batch))
-            if self.metric:
-                summed, counted = self.metric.summed(outputs, labels, teacher or ())
-                terms, count = terms + summed.item(), count + counted
-        return sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / sum(sizes), terms, count
+            sums.loss += self.objective(outputs, labels, teacher, own_outputs).item() * samples_in(batch)
+            sums.samples += samples_in(batch)
+            if self.metric is None:
+                continue
+            terms, count = self.metric.summed(outputs, labels, teacher or ())
+            sums.terms, sums.count = sums.terms + terms.item(), sums.count + count
+            if self.metric.name == "accuracy" and teacher and labels is not None:
+                hits = _expected_hits(self.metric.reading, outputs, labels, teacher)
+                sums.expected_hits = (sums.expected_hits or 0.0) + hits
+        return sums
+
+
+def _expected_hits(reading: Reading, outputs: Sequence[Tensor], labels: Tensor, teacher: Sequence[Tensor]) -> float:
+    """The sum of the probabilities that the float model gives to the answers in `outputs`.
+
+    It is less noisy than a count of hits, since an answer that flips between two likely classes costs little.
+    """
+    answers = reading.scores(outputs).argmax(1, keepdim=True)
+    probabilities = reading.scores(teacher).softmax(1).gather(1, answers)[:, 0].cpu()
+    return probabilities[reading.classes(outputs, labels) != IGNORED].double().sum().item()

@@ -180,7 +180,8 @@ def test_a_nan_that_is_read_late_is_named_and_never_applied(device):
     x, calls = torch.randn(8, 12), []
 
     def loss(output, labels):
-        calls.append(output)
+        if torch.is_grad_enabled():  # not while the run is scored
+            calls.append(output)
         return (output * (len(calls) != 2)).square().sum().sqrt()
 
     model = cimc.compile(mlp(), "chipA", data=[x], layers={"*": {"input_bits": 2}})
