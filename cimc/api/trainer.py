@@ -122,8 +122,13 @@ def train(
             checkpointer.check_data(feed)
             if checkpointer.record.get("exported"):
                 return _finished_run(model, checkpointer)
+        known = model.provenance.input_statistics
         check_training_data(model, feed.data, parts.scored, new_task or bool(settings.stages.float), loss is None)
-        return _Trainer(model, feed, parts, loss, checkpointer).train(on_epoch, track)
+        # The check notes the statistics of new data. They belong to the run, not to the start that it may go back to.
+        noted, model.provenance.input_statistics = model.provenance.input_statistics, known
+        trainer = _Trainer(model, feed, parts, loss, checkpointer)
+        model.provenance.input_statistics = noted
+        return trainer.train(on_epoch, track)
 
 
 @contextmanager
