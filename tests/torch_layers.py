@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -62,7 +63,12 @@ def elementwise(kind, draw):
         "Flatten": {"start_dim": draw(0, 1, 2), "end_dim": draw(-1, 2)},
         "Unflatten": {"dim": 1, "unflattened_size": draw((2, 2), (-1, 1))},
         **{
-            name: {"size": draw(1, 2, 3), "alpha": draw(1e-4, 2.0), "beta": draw(0.75, 1), "k": draw(1, 2.0)}
+            name: {
+                "size": 3 if "Cross" in name else draw(1, 2, 3),
+                "alpha": draw(1e-4, 2.0),
+                "beta": draw(0.75, 1),
+                "k": draw(1, 2.0),
+            }
             for name in ("LocalResponseNorm", "CrossMapLRN2d")
         },
         **{name: {"dim": draw(1, -1, None)} for name in ("Softmax", "Softmin", "LogSoftmax")},
@@ -332,8 +338,30 @@ _MAKERS = {
 LAYERS = {name: make for make, names in _MAKERS.items() for name in names.split()}
 
 
+def antialiased(draw):
+    size = draw({"size": draw.sizes(2, 2, 5, 14)}, {"scale_factor": draw.sizes(2, 2, 1.7, 0.4)})
+    return partial(F.interpolate, mode=draw("bilinear", "bicubic"), align_corners=draw.flag(), antialias=True, **size)
+
+
+# Functions of one input with two spatial axes, which models use beside the layers.
+FUNCTIONS = {
+    "antialiased": antialiased,
+    "median_along": lambda draw: partial(torch.median, dim=draw(1, -1), keepdim=draw.flag()),
+    "median_of_all": lambda draw: torch.median,
+    "cumprod": lambda draw: partial(lambda x, dim: x.where(x < 2, 0.0).cumprod(dim), dim=draw(1, -1)),
+    "cdist": lambda draw: partial(
+        lambda x, p: torch.cdist(x[:, :2], x[:, 2:, :5], p), p=draw(2.0, 1.0, 3.0, torch.inf)
+    ),
+    "pool_over_a_text": lambda draw: lambda x: F.max_pool1d(x[:, 0], x.size(3)),
+    "differences": lambda draw: partial(torch.diff, dim=draw(1, -1)),
+}
+
+
 def drawn(name, seed):
-    """One case of a class of layer. Its parameters and statistics are not those that it starts with."""
+    """One case of a class of layer, or of a function. Parameters and statistics are not those that it starts with."""
+    if name in FUNCTIONS:
+        function = FUNCTIONS[name](Options(f"{name} {seed}"))
+        return Case(nn.Identity(), maps(2), lambda _, x: function(x))
     case = LAYERS[name](getattr(nn, name), Options(f"{name} {seed}"))
     with torch.no_grad():
         case.call(case.layer, *case.inputs(4, 0))

@@ -30,6 +30,7 @@ from cimc.data.batches import (
 from cimc.data.checks import check_folder_classes, check_sample, input_statistics
 from cimc.data.dataset import Dataset
 from cimc.data.samples import has_independent_rows
+from cimc.emit.expressible import check_expressible
 from cimc.errors import CimcError, suggest
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
@@ -129,6 +130,7 @@ def compile(
     with compiling(seed):
         args, kwargs, data = _example(module, example_inputs, data, input_shape)
         captured = capture(module, args, kwargs, backend.target)
+        check_expressible(captured.graph, captured.example)
         independent = has_independent_rows(captured.graph, captured.signature.inputs, captured.example)
         captured = replace(captured, signature=captured.signature.model_copy(update={"independent_rows": independent}))
         torch.default_generator.manual_seed(seed)  # whatever the data's loader has drawn

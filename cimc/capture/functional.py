@@ -7,7 +7,7 @@ from torch import fx
 from torch.export import ExportedProgram, default_decompositions
 from torch.export.graph_signature import OutputKind
 
-from cimc.capture.markers import ADAPTIVE_MAX_POOLS, MAX_POOL1D, is_marker
+from cimc.capture.markers import ADAPTIVE_MAX_POOLS, FRACTIONAL_MAX_POOLS, MAX_POOL1D, is_marker
 from cimc.errors import CimcError
 from cimc.ir.operators import aten, base_name, is_allowed, name_of
 
@@ -30,6 +30,8 @@ _RENAMED = {
     MAX_POOL1D: aten.max_pool1d.default,
     ADAPTIVE_MAX_POOLS[2]: aten.adaptive_max_pool2d.default,
     ADAPTIVE_MAX_POOLS[3]: aten.adaptive_max_pool3d.default,
+    FRACTIONAL_MAX_POOLS[2]: aten.fractional_max_pool2d.default,
+    FRACTIONAL_MAX_POOLS[3]: aten.fractional_max_pool3d.default,
 }
 
 

@@ -10,12 +10,14 @@ from torch.export import ExportedProgram
 from cimc.inputs.specs import InputSpec
 
 _TORCH = str(Path(torch.__file__).parent)
+_LAYERS = str(Path(torch.nn.__file__).parent)
 
 
 def input_specs(program: ExportedProgram, names: list[str], example: list[Tensor]) -> tuple[InputSpec, ...]:
     """An axis is free unless the model fixes it, or its own code branches on it by more than a bound.
 
     Torch's operators add guards of their own, on contiguity and on sizes of 1, which do not change the graph.
+    Those of its layers count where they say that a size has become a plain number.
     """
     user_inputs = set(program.graph_signature.user_inputs)
     traced = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs]
@@ -23,7 +25,9 @@ def input_specs(program: ExportedProgram, names: list[str], example: list[Tensor
     bounded: set[sympy.Symbol] = set()
     pinned: set[sympy.Symbol] = set()
     for guard in symbolic[0].node.shape_env.guards if symbolic else ():
-        if _TORCH in str(guard.sloc.framework_loc):
+        place = str(guard.sloc.framework_loc)
+        fixes_a_size = _LAYERS in place and isinstance(guard.expr, sympy.Eq) and guard.expr.rhs.is_Integer
+        if _TORCH in place and not fixes_a_size:
             continue
         condition = symbolic[0].node.shape_env.simplify(guard.expr)
         is_bound = isinstance(condition, sympy.Rel) and not isinstance(condition, sympy.Eq | sympy.Ne)

@@ -77,3 +77,11 @@ ADAPTIVE_MAX_POOLS = {
     )
     for rank in (2, 3)
 }
+FRACTIONAL_MAX_POOLS = {
+    rank: _marker(
+        f"fractional_max_pool{rank}d(Tensor x, int[] kernel, SymInt[] sizes, Tensor draws) -> (Tensor, Tensor)",
+        getattr(torch.ops.aten, f"fractional_max_pool{rank}d").default,
+        lambda x, kernel, sizes, draws: _pooled(x, sizes),
+    )
+    for rank in (2, 3)
+}

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from cimc.capture.markers import ADAPTIVE_MAX_POOLS, MAX_POOL1D
+from cimc.capture.markers import ADAPTIVE_MAX_POOLS, FRACTIONAL_MAX_POOLS, MAX_POOL1D
 from cimc.capture.recurrences import SplitRecurrences
 
 
@@ -43,20 +43,44 @@ def _max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor:
-    kernel, stride, padding, dilation = (
-        list(each) if isinstance(each, Sequence) else [each] for each in (kernel_size, stride or (), padding, dilation)
-    )
+    kernel, padding, dilation = (_each_axis(sizes, 1) for sizes in (kernel_size, padding, dilation))
     if isinstance(kernel[0], torch.SymInt) and statically_known_true(kernel[0] == input.shape[-1]) and padding == [0]:
         return input.max(-1, keepdim=True).values
-    return MAX_POOL1D(input, kernel, stride or kernel, padding, dilation, ceil_mode)
+    strides = [] if stride is None else _each_axis(stride, 1)
+    return MAX_POOL1D(input, kernel, strides or kernel, padding, dilation, ceil_mode)
 
 
-def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def _adaptive_max_pool(
+    rank: int, with_indices: bool, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
     """A size of None follows the input's."""
-    sizes = output_size if isinstance(output_size, Sequence) else [output_size] * rank
-    sizes = [length if size is None else size for size, length in zip(sizes, input.shape[-rank:], strict=True)]
-    values, indices = ADAPTIVE_MAX_POOLS[rank](input, sizes)
-    return (values, indices) if return_indices else values
+    wanted = zip(_each_axis(output_size, rank), input.shape[-rank:], strict=True)
+    values, indices = ADAPTIVE_MAX_POOLS[rank](input, [length if size is None else size for size, length in wanted])
+    return (values, indices) if with_indices else values
+
+
+def _fractional_max_pool(
+    rank: int,
+    with_indices: bool,
+    input: Tensor,
+    kernel_size: Any,
+    output_size: Any = None,
+    output_ratio: Any = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    if output_size is None:
+        ratios = zip(input.shape[-rank:], _each_axis(output_ratio, rank), strict=True)
+        output_size = [torch.sym_int(length * ratio) for length, ratio in ratios]
+    if _random_samples is None:
+        _random_samples = torch.rand(input.shape[0] if input.ndim == rank + 2 else 1, input.shape[-rank - 1], rank)
+    sizes = _each_axis(kernel_size, rank), _each_axis(output_size, rank)
+    values, indices = FRACTIONAL_MAX_POOLS[rank](input, *sizes, _random_samples)
+    return (values, indices) if with_indices else values
+
+
+def _each_axis(sizes: Any, rank: int) -> list[Any]:
+    return list(sizes) if isinstance(sizes, Sequence) else [sizes] * rank
 
 
 def _lookup(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -81,7 +105,8 @@ def _cross_map_norm(layer: nn.CrossMapLRN2d, x: Tensor) -> Tensor:
 _TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys((functional.max_pool1d, torch.max_pool1d, torch.ops.aten.max_pool1d.default), _max_pool1d),
     **{
-        getattr(functional, f"adaptive_max_pool{rank}d{form}"): partial(_adaptive_max_pool, rank)
+        getattr(functional, f"{kind}_max_pool{rank}d{form}"): partial(pool, rank, bool(form))
+        for kind, pool in (("adaptive", _adaptive_max_pool), ("fractional", _fractional_max_pool))
         for rank in (2, 3)
         for form in ("", "_with_indices")
     },

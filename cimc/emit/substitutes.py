@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +10,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
+from cimc.emit.substitute_pooling import POOLING
+from cimc.emit.substitute_resizing import RESIZING
 from cimc.ir.graph import Graph
-from cimc.ir.operators import arguments, aten, base_name
+from cimc.ir.operators import arguments, aten
 
 
 def for_export(graph: Graph) -> Graph:
@@ -27,71 +28,14 @@ def for_export(graph: Graph) -> Graph:
     return twin
 
 
+def has_substitute(node: fx.Node) -> bool:
+    return node.target in _TABLE
+
+
 def _substitute(node: fx.Node, feeds_an_op: bool) -> Callable[..., Any] | None:
     if node.target is aten.squeeze.default and feeds_an_op:
         return _squeeze
-    if base_name(node.target).startswith("adaptive_max_pool") and all(user.args[1] == 0 for user in node.users):
-        return _adaptive_maximum
     return _TABLE.get(node.target)
-
-
-def _nearest(x: Tensor, output_size: Sequence[int] | None, scale_factors: Sequence[float] | None) -> Tensor:
-    """torch multiplies by a float32 ratio where ONNX divides by its inverse, and the two can round apart."""
-    for axis in range(2, x.ndim):
-        length = x.shape[axis]
-        if output_size:
-            size = output_size[axis - 2]
-            ratio = x.new_ones(()) * length / (x.new_ones(()) * size)
-        elif scale_factors:
-            factor = scale_factors[axis - 2]
-            size = length * int(factor) if float(factor).is_integer() else torch.sym_int(length * factor)
-            ratio = x.new_full((), 1 / factor)
-        places = (torch.arange(size) * ratio).floor().long()
-        x = x.index_select(axis, places.clamp(max=length - 1))
-    return x
-
-
-def _adaptive_average(x: Tensor, output_size: Sequence[int]) -> Tensor:
-    """The exporter would keep the windows of the example's size."""
-    lengths = x.shape[-len(output_size) :]
-    if all(statically_known_true(each == 1) for each in output_size) or all(type(each) is int for each in lengths):
-        return getattr(functional, f"adaptive_avg_pool{len(lengths)}d")(x, output_size)
-    for axis, size in enumerate(output_size, x.ndim - len(lengths)):
-        members = _members(x.shape[axis], size).to(x.dtype)
-        x = (x.movedim(axis, -1) @ members.T / members.sum(1)).movedim(-1, axis)
-    return x
-
-
-def _adaptive_maximum(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor]:
-    """Without the indices."""
-    for axis, size in enumerate(output_size, x.ndim - len(output_size)):
-        windows = x.movedim(axis, -1)[..., None, :].where(_members(x.shape[axis], size), -torch.inf)
-        x = windows.amax(-1).movedim(-1, axis)
-    return (x,)
-
-
-def _members(length: int, size: int) -> Tensor:
-    """[window, place]: whether a place lies in a window of adaptive pooling."""
-    edges, places = torch.arange(size)[:, None] * length, torch.arange(length) * size
-    return (places + size > edges) & (places < edges + length)
-
-
-def _average(rank: int, x: Tensor, divisor_override: int | None, **given: Any) -> Tensor:
-    """The exporter leaves a divisor out."""
-    pool, kernel = getattr(aten, f"avg_pool{rank}d").default, given["kernel_size"]
-    if not divisor_override:
-        return pool(x, **given)
-    if given["ceil_mode"]:
-        raise NotImplementedError("average pooling with both ceil_mode and divisor_override")
-    return pool(x, **given | {"count_include_pad": True}) * (
-        math.prod(kernel) ** (rank // len(kernel)) / divisor_override
-    )
-
-
-def _max_pool1d(x: Tensor, kernel_size: list, stride: list, padding: list, dilation: list, ceil_mode: bool) -> Tensor:
-    """Tracing the 1-D form would fix the length."""
-    sizes = [1, *kernel_size], [1, *(stride or kernel_size)], [0, *padding], [1, *dilation]
-    return torch.max_pool2d(x.unsqueeze(-2), *sizes, ceil_mode).squeeze(-2)
 
 
 def _attention(attn_mask: Tensor | None, **given: Any) -> Tensor:
@@ -116,12 +60,83 @@ def _squeeze(x: Tensor) -> Tensor:
     return x.squeeze(axes) if axes else x
 
 
-_TABLE: dict[Any, Callable[..., Tensor]] = {
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    halves = functional.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (halves * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    """A sum of logarithms, in float64 so that it rounds as the product does."""
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    sizes = x.double().abs().log().cumsum(dim).exp()
+    signs = 1 - 2 * ((x < 0).long().cumsum(dim) % 2)
+    return ((sizes if dtype.is_floating_point else (sizes + 0.5).floor()) * signs).to(dtype)
+
+
+def _median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    """Of two middle values, torch takes the lower."""
+    middle = torch.arange(1) + (x.shape[dim] - 1) // 2
+    found = (each.index_select(dim, middle) for each in x.sort(dim))
+    return tuple(each if keepdim else each.squeeze(dim) for each in found)
+
+
+def _norm(x: Tensor, ord: float, dim: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
+    sizes, axes = x.to(dtype or x.dtype).abs(), list(dim or range(x.ndim))
+    if math.isinf(ord):
+        return sizes.amax(axes, keepdim) if ord > 0 else sizes.amin(axes, keepdim)
+    if ord == 0:
+        return sizes.sign().sum(axes, keepdim)
+    if ord in (1, 2):
+        return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype)
+    return sizes.pow(ord).sum(axes, keepdim).pow(1 / ord)
+
+
+def _distances(x1: Tensor, x2: Tensor, p: float, **_: Any) -> Tensor:
+    return _norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, [-1], False)
+
+
+def _bags(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+    **_: Any,
+) -> tuple[Tensor]:
+    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum. An empty bag gives zeros."""
+    rows = functional.embedding(indices, weight)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    # Past the last bag is one more, for padding and for what lies behind a closing offset.
+    count = offsets.shape[0] - 1 if include_last_offset else offsets.shape[0]
+    bags = (torch.arange(indices.shape[0])[:, None] >= offsets).sum(1) - 1
+    if padding_idx is not None and padding_idx >= 0:
+        bags = bags + (indices == padding_idx).long() * (count - bags)
+    sizes = weight.new_zeros(count + 1).scatter_add(0, bags, weight.new_ones(bags.shape))[:, None]
+    result, places = weight.new_zeros(count + 1, weight.shape[1]), bags[:, None].expand(rows.shape)
+    if mode == 2:
+        result = (result - torch.inf).scatter_reduce(0, places, rows, "amax").where(sizes > 0, 0.0)
+    else:
+        result = result.scatter_add(0, places, rows)
+    return ((result / sizes.clamp(min=1.0) if mode == 1 else result)[:-1],)
+
+
+_TABLE: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.clamp.default: _clamp,
-    aten.max_pool1d.default: _max_pool1d,
-    **{getattr(aten, f"adaptive_avg_pool{rank}d").default: _adaptive_average for rank in (1, 2, 3)},
-    **{getattr(aten, f"_adaptive_avg_pool{rank}d").default: _adaptive_average for rank in (2, 3)},
-    **{getattr(aten, f"avg_pool{rank}d").default: partial(_average, rank) for rank in (2, 3)},
-    **{getattr(aten, f"upsample_nearest{rank}d").vec: _nearest for rank in (1, 2, 3)},
+    aten.rrelu.default: lambda x, lower, upper, **_: functional.leaky_relu(x, (lower + upper) / 2),
+    aten.bilinear.default: _bilinear,
+    aten.cumprod.default: _cumprod,
+    aten.median.dim: _median,
+    aten.median.default: lambda x: _median(x.flatten(), 0, False)[0],
+    aten.linalg_vector_norm.default: _norm,
+    aten.cdist.default: _distances,
+    aten._cdist_forward.default: _distances,
+    aten.embedding_bag.default: _bags,
+    aten.embedding_bag.padding_idx: _bags,
+    aten._embedding_bag.default: _bags,
+    **POOLING,
+    **RESIZING,
 }
