@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel-test
+.PHONY: demo test lint wheel-test floor-test
 
 demo: .venv/.runs
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ lint: .venv/.develops
 
 wheel-test: .venv/.develops
 	$(BIN)/python tests/check_wheel.py
+
+floor-test: .venv/.develops
+	$(BIN)/python tests/check_floors.py
 
 .venv/.runs: pyproject.toml setup.py $(wildcard cimc/kernels/csrc/*)
 	test -d .venv || $(PYTHON) -m venv .venv

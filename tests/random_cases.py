@@ -119,3 +119,16 @@ def random_network(draw):
         network.append(draw.among(nn.Flatten(), Mean()) if rank else nn.Dropout(0.2))
         network.append(nn.Linear(network(x).shape[1], draw(1, 9)))
     return settled(network, x), x
+
+
+def random_digital_options(draw, module):
+    """A target without arrays, and options that give each layer widths of its own, or leave a side of it float."""
+    widest = draw.among(8, 8, 8, 12)
+    widths = {"low": 4, "high": 8, "max": widest}
+    target = chip("digital", precision={"weight_bits": widths, "input_bits": widths})
+    layers = {
+        name: {side: draw.among(2, 4, 8, 8, draw(2, widest), "float") for side in ("input_bits", "weight_bits")}
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
+    }
+    return target, {"layers": layers, "quantize_outputs": draw.chance(0.2)}
