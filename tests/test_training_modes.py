@@ -244,6 +244,8 @@ MODES = {
     "softmax in eval mode": lambda self, x: plain(self, x) if self.training else plain(self, x).softmax(1),
     "another constant": lambda self, x: self.head(self.body(x) * torch.tensor(2.0 if self.training else 0.5)),
     "a second view": lambda self, x: tuple(self.head(self.body(each)) for each in (x, -x)[: 1 + self.training]),
+    "mixed samples": lambda self, x: plain(self, (x + x[torch.randperm(x.shape[0])]) / 2 if self.training else x),
+    "sampled classes": lambda self, x: F.gumbel_softmax(plain(self, x)) if self.training else plain(self, x),
     "a check for overflow": overflow_check,
     "noisy weights": noisy_weights,
     "gradients by mode": gradients_by_mode,
@@ -332,6 +334,11 @@ def clamped_unseen(self, x):
     return self.head(y)
 
 
+def with_backward_hook(layer):
+    layer.register_full_backward_hook(lambda _, gradients, __: (-gradients[0],))
+    return layer
+
+
 def positive_head():
     return Net(plain, head=nn.utils.parametrize.register_parametrization(nn.Linear(8, 3), "weight", nn.Softplus()))
 
@@ -343,6 +350,7 @@ def positive_head():
         (lambda: Net(clamped_unseen), "by clamp_ under no_grad"),
         (lambda: Net(lambda self, x: F.linear(self.body(x), Step.apply(self.head.weight))), "head.weight .* with Step"),
         (lambda: Net(lambda self, x: F.linear(self.head(self.body(x)), self.head.weight[:2, :3])), "another way too"),
+        (lambda: Net(plain, head=with_backward_hook(nn.Linear(8, 3))), "head has a backward hook"),
         (positive_head, "head.parametrizations.weight.original is computed with aten.softplus"),
     ],
 )
@@ -395,3 +403,20 @@ def test_pruned_weights_stay_zero_in_training_and_in_the_cells(tmp_path):
                 assert cells.any() and not cells[mask == 0].any()
     masked = [node for node in model.graph.fx.nodes if "mask" in str(node.target)]
     assert {node.meta["origin"] for node in masked} == {"embed.weight_mask", "twice.bias_mask"}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_pruned_batch_norm_keeps_its_zeros_and_a_weight_norm_trains():
+    norm = prune.l1_unstructured(nn.BatchNorm1d(8), "weight", 0.5)
+    module = Net(lambda self, x: self.head(self.norm(self.body(x))), norm=norm)
+    assert_trains_alike(in_float(module), module)
+    nn.utils.weight_norm(module.head)
+    torch.testing.assert_close(run_backward(in_float(module), X), run_backward(module, X), atol=1e-4, rtol=1e-4)
+
+
+def test_a_spectral_norm_runs_and_refuses_to_train():
+    module = Net(plain, head=parametrizations.spectral_norm(nn.Linear(8, 3))).eval()
+    model = in_float(module)
+    torch.testing.assert_close(model(X), module(X))
+    assert len(layers_of(model)) == 3
+    assert_refused(r"head\.parametrizations\.weight", model.train(), X)

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -22,11 +23,16 @@ from cimc.ir.tracing import quiet_tracing, traced
 
 
 class FlatCall(nn.Module):
-    """The user's call, over flat tensors."""
+    """The user's call, over flat tensors. It takes the backward hooks off `model`, since they cannot be traced."""
 
     def __init__(self, model: nn.Module, positional: list[str], given: dict[str, Tree]) -> None:
         super().__init__()
         self.model, self.positional, self.given = model, positional, given
+        self.hooked: list[str] = []  # the modules that had one
+        for name, part in model.named_modules():
+            if part._backward_hooks or part._backward_pre_hooks:
+                self.hooked.append(name or "the model")
+                part._backward_hooks, part._backward_pre_hooks = OrderedDict(), OrderedDict()
 
     def forward(self, *tensors: Tensor) -> tuple[Tree, list[Tensor]]:
         """The output's structure, and its tensors."""

@@ -32,7 +32,9 @@ def add_train_mode(
         hint = f"for inference, call eval(); to train, {error.hint}"
         refuse_training(graph, notes, f"in train mode, {error.message}", hint, forward_differs=True)
         return None
-    lost = program.lost_gradients + _hooks(call)
+    lost = program.lost_gradients + [
+        (f"{name} has a backward hook", "remove the hook before compiling") for name in call.hooked
+    ]
     if takes_gradient(training):
         fix_parts_without_gradient(training)
     else:
@@ -70,11 +72,6 @@ def _never_holds(condition: fx.Node) -> bool:
     """Whether it is `torch.rand([]) < 0`."""
     is_draw = condition.target is aten.lt.Scalar and first_input(condition).target is aten.rand.default
     return is_draw and condition.args[1:] == (0,)
-
-
-def _hooks(call: FlatCall) -> list[tuple[str, str]]:
-    hooked = [name for name, part in call.model.named_modules() if part._backward_hooks or part._backward_pre_hooks]
-    return [(f"{name or 'the model'} has a backward hook", "remove the hook before compiling") for name in hooked]
 
 
 def _join_outputs(merge: Merge, structure: Tree, training_structure: Tree, results: list[fx.Node]) -> bool:

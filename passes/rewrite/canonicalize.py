@@ -67,10 +67,19 @@ def _to_batch_norm(graph: Graph, node: fx.Node, constants: Weights) -> None:
         node.target, node.args = aten.batch_norm.default, (x, weight, bias, mean, var, False, momentum, eps, False)
         return
     name = constants.path(mean).rpartition(".")[0] or node.meta["origin"] or "batch_norm"
-    scale, shift = (constants.parameter(each) if each else None for each in (weight, bias))
+    # A pruned or bounded scale or shift stays as the model computes it, on the host.
+    plain = all(constants.is_plain(tensor) for tensor in (weight, bias) if tensor)
+    scale, shift = (constants.parameter(tensor) if tensor and plain else None for tensor in (weight, bias))
     # Each call keeps statistics of its own, since the chip's errors differ from call to call.
     statistics = constants.value(mean).clone(), constants.value(var).clone()
-    graph.replace(node, graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node))
+    result = graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node)
+    for operator, tensor in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
+        if tensor and not plain:
+            with graph.fx.inserting_before(node):
+                shape = [-1] + [1] * (len(node.meta["shape"]) - 2)
+                channels = graph.fx.call_function(aten.reshape.default, (tensor, shape))
+                result = graph.fx.call_function(operator, (result, channels))
+    graph.replace(node, result)
 
 
 def _to_loop(graph: Graph, node: fx.Node, constants: Weights) -> None:

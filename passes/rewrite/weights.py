@@ -29,6 +29,12 @@ class Weights(Constants):
         self._faults: list[str] = []
 
     def parameter(self, node: Any) -> nn.Parameter:
+        """The parameter for a constant whose op has no mask."""
+        if self._pruned(node) is not None:
+            self._faults.append(f"{self.path(node)} is pruned, and its layer cannot keep those zeros")
+        return self._parameter(node)
+
+    def _parameter(self, node: Any) -> nn.Parameter:
         """The user's own parameter, which keeps ties; or a new one, for a buffer or a computed weight."""
         value: Tensor = self.value(node)
         if isinstance(value, nn.Parameter):
@@ -45,7 +51,7 @@ class Weights(Constants):
             for weight, mask in (operands, reversed(operands)):
                 if isinstance(weight, nn.Parameter) and weight.shape == node.meta["shape"] and _is_mask(mask):
                     return weight, mask.detach().float().expand_as(weight).clone()
-        return self.parameter(node), self._pruned(node)
+        return self._parameter(node), self._pruned(node)
 
     def is_plain(self, node: Any) -> bool:
         """Whether a parameter without a mask can stand for a constant, and train as it would."""
@@ -102,7 +108,7 @@ class Weights(Constants):
 
     def _pruned(self, node: fx.Node) -> Tensor | None:
         """A mask that is 0 where a computed weight is 0 whatever its parameters are; None if there is no such place."""
-        sources = self._sources(node)
+        sources = self._sources(node) or [source for source in ancestors(node) if source.meta.get("parameter")]
         if not sources or node.op == "get_attr" or self._bond(node):
             return None
         mask = self.value(node, {each: torch.ones_like(self.value(each)) for each in sources}) != 0
