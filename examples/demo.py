@@ -18,9 +18,9 @@ def cimc(line: str) -> str:
 
 
 FOLDER.mkdir(parents=True, exist_ok=True)
-cimc("zoo get cnn -o model.pt")
-cimc("zoo get fashion-mnist-train -o train.npz")
-cimc("zoo get fashion-mnist-test -o test.npz")
+cimc("zoo get cnn -o model.pt --force")
+cimc("zoo get fashion-mnist-train -o train.npz --force")
+cimc("zoo get fashion-mnist-test -o test.npz --force")
 cimc("compile model.pt --target chipA -o cnn --force")
 compiled = json.loads(cimc("eval cnn --data test.npz --trials 10 --json"))
 cimc("train cnn --data train.npz --epochs 8")
