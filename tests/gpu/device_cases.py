@@ -176,7 +176,8 @@ def test_training_runs_on_the_device_and_a_step_never_waits_for_it(device, tmp_p
         assert_engines_equal(model, tmp_path, x)
 
 
-def test_a_nan_that_is_read_late_is_named_and_never_applied(device):
+def test_a_nan_that_is_read_late_is_named_and_never_applied(device, monkeypatch):
+    monkeypatch.setattr(Run, "steps_to_score", lambda run: set())  # a score would read the steps early
     x, calls = torch.randn(8, 12), []
 
     def loss(output, labels):
