@@ -95,7 +95,7 @@ class AutogradRecorder(TorchFunctionMode):
 
     def _note_results(self, func: Callable[..., Any], result: Any, inputs: list[Any]) -> None:
         for tensor in filter(_is_float, tree_leaves(result)):
-            if not any(tensor is each for each in inputs):
+            if not any(tensor is source for source in inputs):
                 self._without_gradient[tensor] = None
         name = getattr(func, "__name__", "")
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and result is inputs[0])
@@ -106,9 +106,9 @@ class AutogradRecorder(TorchFunctionMode):
     def _apply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is CheckpointFunction:  # it saves memory, and leaves the gradient as it is
             return args[0](*args[2:])
-        args = tuple(self.as_read(each) if isinstance(each, Tensor) else each for each in args)
+        args = tuple(self.as_read(arg) if isinstance(arg, Tensor) else arg for arg in args)
         context, needed = _Context(), torch.is_grad_enabled()
-        context.needs_input_grad = tuple(needed and _is_float(each) for each in args)
+        context.needs_input_grad = tuple(needed and _is_float(arg) for arg in args)
         with self._inside_function():
             if function.setup_context is _SingleLevelFunction.setup_context:
                 result = function.forward(context, *args, **kwargs)
@@ -130,16 +130,18 @@ class AutogradRecorder(TorchFunctionMode):
         places = [
             place
             for place, result in enumerate(results)
-            if _is_float(result) and not any(result is each for each in context.non_differentiable)
+            if _is_float(result) and not any(result is fixed for fixed in context.non_differentiable)
         ]
         if not places:
             return results
         with self._inside_function():
-            given = [torch.zeros_like(each) if isinstance(each, Tensor) else None for each in results]
+            given = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
             for place in places:
                 given[place] = INCOMING(results[place])
             # A backward may change its gradients in place.
-            returned = function.backward(context, *(each if each is None else each.clone() for each in given))
+            returned = function.backward(
+                context, *(gradient if gradient is None else gradient.clone() for gradient in given)
+            )
             returned = returned if isinstance(returned, tuple) else (returned,)
             pairs = [pair for pair in zip(args, returned, strict=False) if all(map(_is_float, pair))]
             marked = WITH_GRADIENT(

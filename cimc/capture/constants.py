@@ -37,8 +37,8 @@ class Constants:
 
     def path(self, node: Any) -> str:
         """The user's name for the tensor that a constant comes from."""
-        tensors = [each for each in sorted(ancestors(node)) if each.op == "get_attr"]
-        parameters = [each for each in tensors if each.meta.get("parameter")]
+        tensors = [source for source in sorted(ancestors(node)) if source.op == "get_attr"]
+        parameters = [tensor for tensor in tensors if tensor.meta.get("parameter")]
         return (parameters or tensors or [node])[0].meta.get("origin", "")
 
 

@@ -30,10 +30,14 @@ def graph_from(program: ExportedProgram, target: Target) -> Graph:
         if node.op == "output":
             kinds = (spec.kind for spec in program.graph_signature.output_specs)
             graph.fx.output(
-                [copies[each] for each, kind in zip(node.args[0], kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
+                [
+                    copies[result]
+                    for result, kind in zip(node.args[0], kinds, strict=True)
+                    if kind == OutputKind.USER_OUTPUT
+                ]
             )
         elif node.op == "placeholder" and inputs[node.name].kind == InputKind.USER_INPUT:
-            copies[node] = graph.fx.placeholder(f"x{sum(each.op == 'placeholder' for each in copies.values())}")
+            copies[node] = graph.fx.placeholder(f"x{sum(copied.op == 'placeholder' for copied in copies.values())}")
         elif node.op == "placeholder":
             path = str(inputs[node.name].target)
             copies[node] = _tensor_node(graph, _user_path(path), state[path])

@@ -51,7 +51,7 @@ def _made_up(module: nn.Module, spec: InputSpec) -> Tensor:
         return torch.randn(spec.shape)
     if "mask" in spec.name or dtype == torch.bool:
         return torch.ones(spec.shape, dtype=dtype)
-    tables = [each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)]
+    tables = [layer.num_embeddings for layer in module.modules() if isinstance(layer, nn.Embedding)]
     # Token types and the like index the smallest table; the largest is the vocabulary.
     count = max(tables, default=1) if spec.name.endswith("input_ids") else min(tables, default=1)
     return torch.randint(min(count, _TOKENS), spec.shape).to(dtype)

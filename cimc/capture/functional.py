@@ -46,8 +46,9 @@ def tidy(graph: fx.Graph) -> None:
             pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
             changed = node.all_input_nodes[0].meta["val"]
             # Out of place, a wider operand would widen the result.
-            operands = [each.meta["val"] for each in node.all_input_nodes if isinstance(each.meta["val"], torch.Tensor)]
-            if pure is not None and all(each.dtype in (changed.dtype, torch.bool) for each in operands):
+            values = (source.meta["val"] for source in node.all_input_nodes)
+            operands = [value for value in values if isinstance(value, torch.Tensor)]
+            if pure is not None and all(operand.dtype in (changed.dtype, torch.bool) for operand in operands):
                 node.target = pure
     graph.eliminate_dead_code()
 
@@ -88,9 +89,9 @@ def _changes_only_itself(node: fx.Node) -> bool:
     """Whether the changed tensor is a fresh one that has no views. Export points its later readers at this node."""
     changed = node.all_input_nodes[0]
     return bool(base_name(changed.target)) and not any(
-        _is_alias(each) for each in (changed, *changed.users) if each is not node
+        _is_alias(other) for other in (changed, *changed.users) if other is not node
     )
 
 
 def _is_alias(node: fx.Node) -> bool:
-    return bool(base_name(node.target)) and any(each.alias_info for each in node.target._schema.returns)  # type: ignore[union-attr]
+    return bool(base_name(node.target)) and any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]

@@ -28,8 +28,8 @@ def extract_backwards(graph: Graph) -> None:
             if earlier < node and not inside.isdisjoint(earlier.all_input_nodes):
                 inside.add(earlier)
         backward = sorted(inside - set(incoming))
-        used = [*(source for each in backward for source in each.all_input_nodes), *gradients]
-        read = [each for each in dict.fromkeys(used) if each not in inside]
+        used = [*(source for step in backward for source in step.all_input_nodes), *gradients]
+        read = [source for source in dict.fromkeys(used) if source not in inside]
         op = CustomGradient(name, steps_of([*incoming, *read], backward, gradients), len(results))
         graph.replace(node, graph.call(op, (*results, *inputs, *read), node))
     graph.prune()
@@ -60,7 +60,7 @@ def _cuts_off_weights(graph: Graph, detach: fx.Node, reached: set[fx.Node]) -> b
     waiting, seen = [detach], {detach}
     while waiting:
         sources = set(waiting.pop().all_input_nodes) - seen
-        if any(each.op == "get_attr" and getattr(graph.tensors, str(each.target)).ndim > 1 for each in sources):
+        if any(source.op == "get_attr" and getattr(graph.tensors, str(source.target)).ndim > 1 for source in sources):
             return True
         seen |= sources
         waiting += sources - reached

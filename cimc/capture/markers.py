@@ -52,7 +52,7 @@ INCOMING = _marker("incoming(Tensor result) -> Tensor", lambda result: result.cl
 # The Function's results, with the gradients that its `backward` computes for its inputs.
 WITH_GRADIENT = _marker(
     "with_gradient(Tensor[] results, Tensor[] inputs, Tensor[] incoming, Tensor[] gradients, str name) -> Tensor[]",
-    lambda results, *_: [each.clone() for each in results],
+    lambda results, *_: [result.clone() for result in results],
 )
 
 # ATen's own forms of these fix a size when they are traced. They take the markers' places afterwards.

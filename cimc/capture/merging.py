@@ -37,7 +37,8 @@ class Merge:
 
     def results(self) -> list[fx.Node]:
         """The nodes of `graph` that hold train mode's outputs."""
-        return [self._merged[each] for each in self.training.fx.output_node().args[0]]  # type: ignore[union-attr,index]
+        outputs: Any = self.training.fx.output_node().args[0]
+        return [self._merged[node] for node in outputs]
 
     def choice(self, in_eval: fx.Node, in_training: fx.Node, before: fx.Node) -> fx.Node:
         """A node that has the value of one node in eval mode, and of the other in train mode."""
@@ -67,7 +68,7 @@ class Merge:
         ]
 
     def _share_inputs_and_tensors(self) -> None:
-        inputs = (each.fx.find_nodes(op="placeholder") for each in (self.training, self.graph))
+        inputs = (graph.fx.find_nodes(op="placeholder") for graph in (self.training, self.graph))
         self._merged.update(zip(*inputs, strict=True))
         known = {node: getattr(self.graph.tensors, node.target) for node in self.graph.fx.find_nodes(op="get_attr")}
         by_origin: dict[Any, list[fx.Node]] = {}
@@ -76,7 +77,7 @@ class Merge:
         for node in self.training.fx.find_nodes(op="get_attr"):
             tensor = getattr(self.training.tensors, node.target)
             candidates = by_origin.get("" if node.meta["literal"] else node.meta["origin"], [])
-            twin = next((each for each in candidates if _same(known[each], tensor)), None)
+            twin = next((other for other in candidates if _same(known[other], tensor)), None)
             if twin is None:
                 with self.graph.fx.inserting_before(next(iter(self.graph.fx.nodes))):
                     twin = self.graph.fx.create_node("get_attr", self.graph.add_tensor(node.meta["origin"], tensor))
@@ -87,7 +88,7 @@ class Merge:
 
     def _merge_nodes(self) -> None:
         ours, theirs = (
-            [node for node in each.fx.nodes if node.op.startswith("call")] for each in (self.graph, self.training)
+            [node for node in graph.fx.nodes if node.op.startswith("call")] for graph in (self.graph, self.training)
         )
         keys = [self._key(self.graph, node) for node in ours], [self._key(self.training, node) for node in theirs]
         partners = {
@@ -148,8 +149,11 @@ class Merge:
 
     def _wrap(self, run: list[fx.Node]) -> None:
         inside, graph = set(run), self.graph
-        sources = [graph.fx.find_nodes(op="placeholder")[0], *(each for node in run for each in node.all_input_nodes)]
-        inputs = [each for each in dict.fromkeys(sources) if each not in inside]
+        sources = [
+            graph.fx.find_nodes(op="placeholder")[0],
+            *(source for node in run for source in node.all_input_nodes),
+        ]
+        inputs = [source for source in dict.fromkeys(sources) if source not in inside]
         results = [node for node in run if not inside.issuperset(node.users)]
         op = TrainingOnly(run[-1].meta.get("origin", ""), steps_of(inputs, run, results))
         call = graph.call(op, tuple(inputs), run[0], "training")

@@ -77,7 +77,7 @@ class _Recorded(nn.Module):
         branches.clear()
         with findings.autograd.recording(), findings.branches or nullcontext():
             findings.result, outputs = self.run(*tensors)
-            outputs = [findings.autograd.as_read(each) for each in outputs]
+            outputs = [findings.autograd.as_read(output) for output in outputs]
         findings.drew_outside_torch = _random_states() != before
         return *outputs, *(condition for _, _, condition in branches)
 
@@ -107,7 +107,7 @@ def _branches_taken(call: FlatCall, example: Sequence[Tensor]) -> Branches:
     branches, state = Branches(), {tensor: tensor.clone() for tensor in call.state_dict(keep_vars=True).values()}
     try:
         with branches:
-            call(*(each.clone() for each in example))
+            call(*(tensor.clone() for tensor in example))
     except Exception as error:  # the user's code may raise anything
         raise CimcError(f"the model does not run{_blame(error)}: {first_line(error)}", "mend its train mode") from error
     finally:
@@ -133,7 +133,7 @@ def _program(call: FlatCall, example: Sequence[Tensor], branches: Branches | Non
 
 
 def _exported(module: nn.Module, example: Sequence[Tensor]) -> ExportedProgram:
-    free = [[axis for axis, size in enumerate(each.shape) if size > 1] for each in example]
+    free = [[axis for axis, size in enumerate(tensor.shape) if size > 1] for tensor in example]
     try:
         with quiet_tracing():
             program = traced(module, example, free)

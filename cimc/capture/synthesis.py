@@ -23,14 +23,14 @@ def guessed_inputs(
 ) -> tuple[Batch, Calibration]:
     """Inputs that give the BatchNorm layers the statistics that they remember, else unit-normal ones."""
     norms = [node for node in graph.fx.nodes if node.target is BATCH_NORM]
-    count = min(_MOST_SAMPLES, _MOST_ELEMENTS // sum(math.prod(each.shape[1:]) for each in example))
+    count = min(_MOST_SAMPLES, _MOST_ELEMENTS // sum(math.prod(tensor.shape[1:]) for tensor in example))
     count = max(min(count, int(_STEP_MACS * (1 if norms else 20) / max(1, macs))), _LEAST_SAMPLES)
-    inputs = tuple(_drawn(each, count if batch_is_free and each.ndim else None) for each in example)
-    free = [each.requires_grad_() for each in inputs if each.is_floating_point()]
+    inputs = tuple(_drawn(tensor, count if batch_is_free and tensor.ndim else None) for tensor in example)
+    free = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
     # Statistics that were never updated say nothing about the data.
     norms = [node for node in norms if getattr(graph.tensors, node.args[3].target, torch.ones(1)).any()]
     if not (norms and free):
-        return tuple(each.detach() for each in inputs), "normal"
+        return tuple(tensor.detach() for tensor in inputs), "normal"
     optimizer = torch.optim.Adam(free, betas=(0.8, 0.95))
     _fit_scale(graph, inputs, norms)
     for step in track(range(_STEPS), "synthesising inputs", _STEPS):
@@ -42,7 +42,7 @@ def guessed_inputs(
         optimizer.zero_grad()
         loss.backward(inputs=free)
         optimizer.step()
-    return tuple(each.detach() for each in inputs), "batchnorm"
+    return tuple(tensor.detach() for tensor in inputs), "batchnorm"
 
 
 @torch.no_grad()
@@ -50,13 +50,13 @@ def _fit_scale(graph: Graph, inputs: Batch, norms: list[fx.Node]) -> None:
     """Bring the noise near the size that the first BatchNorm remembers, which small steps would take long to reach."""
 
     def mismatch(scale: float) -> float:
-        scaled = tuple(each * scale if each.is_floating_point() else each for each in inputs)
+        scaled = tuple(tensor * scale if tensor.is_floating_point() else tensor for tensor in inputs)
         return _mismatch(graph, scaled, norms[:1]).nan_to_num(torch.inf).item()
 
     scale = min((4.0**power for power in (0, -1, 1, -2, 2, 3, 4)), key=mismatch)
-    for each in inputs:
-        if each.is_floating_point():
-            each.mul_(scale)
+    for tensor in inputs:
+        if tensor.is_floating_point():
+            tensor.mul_(scale)
 
 
 def _drawn(example: Tensor, count: int | None) -> Tensor:
@@ -71,7 +71,7 @@ def _mismatch(graph: Graph, inputs: Batch, norms: list[fx.Node]) -> Tensor:
 
     def compare(node: fx.Node, results: list[Any]) -> None:
         if node in watched:
-            mean, var = (getattr(graph.tensors, str(each.target)) for each in watched[node].args[3:5])  # type: ignore[union-attr]
+            mean, var = (getattr(graph.tensors, str(source.target)) for source in watched[node].args[3:5])  # type: ignore[union-attr]
             x, axes = results[0], [0, *range(2, results[0].ndim)]
             seen = x.mean(axes)
             spread = (x.square().mean(axes) - seen.square()).clamp(min=0)

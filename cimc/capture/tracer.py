@@ -35,7 +35,9 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
     """Capture a float32 copy of `module` in both modes, with every axis free that the model leaves free."""
     model = _float_copy(module)
     parameters = inspect.signature(model.forward).parameters
-    positional = [name for name, each in parameters.items() if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    positional = [
+        name for name, parameter in parameters.items() if parameter.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    ]
     positional += [f"arg{index}" for index in range(len(positional), len(args))]
     found: list[Tensor] = []
     values = dict(zip(positional, args, strict=False)) | dict(kwargs)
@@ -44,14 +46,14 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
         raise CimcError("the example inputs hold no tensor", "pass the tensors of one call of the model")
     call = FlatCall(model, positional[: len(args)], given).eval()
     with FlopCounterMode(display=False) as counter:
-        example, result = _working_example(call, [_plain(each) for each in found])
+        example, result = _working_example(call, [_plain(tensor) for tensor in found])
     macs = counter.get_total_flops() // 2 // samples_in(example)
     program = eval_program(call, example).exported
-    specs = input_specs(program, [each for name, tree in given.items() for each in tree.names(name)], example)
+    specs = input_specs(program, [leaf for name, tree in given.items() for leaf in tree.names(name)], example)
     defaults = {
-        name: Tree(kind="constant", value=each.default)
-        for name, each in parameters.items()
-        if name not in given and isinstance(each.default, Constant)
+        name: Tree(kind="constant", value=parameter.default)
+        for name, parameter in parameters.items()
+        if name not in given and isinstance(parameter.default, Constant)
     }
     signature = Signature(
         positional=tuple(positional), arguments=given | defaults, result=result, inputs=specs, macs=macs
@@ -66,12 +68,12 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
 def check_size(module: nn.Module, subject: str) -> None:
     """With strides of 0, a small file holds tensors of any size, which the first copy would spell out."""
     tensors = *module.parameters(), *module.buffers(), *_attributes(module)
-    limits.PARAMETERS.check(sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)), subject)
+    limits.PARAMETERS.check(sum(tensor.numel() for tensor in tensors if not nn.parameter.is_lazy(tensor)), subject)
 
 
 def _attributes(module: nn.Module) -> list[Tensor]:
     """The tensors that are neither parameters nor buffers."""
-    return [each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor)]
+    return [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -84,8 +86,8 @@ def _float_copy(module: nn.Module) -> nn.Module:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise CimcError("the model has lazy layers without weights", "call it once, or load its weights, first")
     # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
-    model = copy.deepcopy(module, {id(each): each.detach().clone() for each in _attributes(module) if not each.is_leaf})
-    model = model.to("cpu").float()
+    computed = {id(tensor): tensor.detach().clone() for tensor in _attributes(module) if not tensor.is_leaf}
+    model = copy.deepcopy(module, computed).to("cpu").float()
     for name, tensor in model.state_dict().items():
         # Masks are often buffers of -inf.
         if isinstance(tensor, Tensor) and (tensor.isnan().any() or (tensor.isinf().any() and "mask" not in name)):
@@ -98,19 +100,19 @@ def _float_copy(module: nn.Module) -> nn.Module:
 @torch.no_grad()
 def _working_example(call: FlatCall, given: list[Tensor]) -> tuple[list[Tensor], Tree]:
     """A batch of one would freeze the batch size, so it is doubled where the model can take that."""
-    doubled = [torch.cat([each, each]) if each.ndim > 1 and len(each) == 1 else each for each in given]
+    doubled = [torch.cat([x, x]) if x.ndim > 1 and len(x) == 1 else x for x in given]
     examples = [doubled, given]
-    if any(each.shape == (1,) for each in given) and all(each.shape[:1] in ((), (1,)) for each in given):
+    if any(x.shape == (1,) for x in given) and all(x.shape[:1] in ((), (1,)) for x in given):
         # Such as one id a sample.
-        examples.insert(0, [torch.cat([each, each]) if each.ndim else each for each in given])
+        examples.insert(0, [torch.cat([x, x]) if x.ndim else x for x in given])
     for example in examples:
         try:
-            return example, call(*(each.clone() for each in example))[0]
+            return example, call(*(tensor.clone() for tensor in example))[0]
         except CimcError:
             raise
         except Exception as error:  # the user's code may raise anything
             failure = error
-    shapes = " and ".join(str(list(each.shape)) for each in given)
+    shapes = " and ".join(str(list(tensor.shape)) for tensor in given)
     raise CimcError(
         f"the model does not run on an input of shape {shapes}: {first_line(failure)}",
         "give --input-shape, or example inputs, as the model takes them, with the batch first",

@@ -61,7 +61,7 @@ def _refuse_chance(program: Program, training: Graph) -> None:
     outputs: Any = training.fx.output_node().args[0]
     for (place, _), condition in zip(reversed(program.branches), reversed(outputs), strict=False):
         sources = ancestors(condition)
-        by_chance = any(map(is_random, sources)) and not any(each.op == "placeholder" for each in sources)
+        by_chance = any(map(is_random, sources)) and not any(node.op == "placeholder" for node in sources)
         if by_chance and not _never_holds(condition):
             raise CimcError(
                 f"the model branches at random at {Path(place).name}", "set that rate, such as layerdrop, to 0"
@@ -88,7 +88,7 @@ def _join_outputs(merge: Merge, structure: Tree, training_structure: Tree, resul
         if twin.meta.get("type") == node.meta.get("type") and node in ancestors(twin):
             node = chosen[twin] = merge.choice(node, twin, output)
         joined.append(node)
-    results = [chosen.get(each, each) for each in results]
+    results = [chosen.get(result, result) for result in results]
     differs = training_structure != structure or results != joined
     output.args = (joined, results) if differs else (joined,)
     return differs

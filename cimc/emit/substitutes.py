@@ -23,7 +23,7 @@ def for_export(graph: Graph) -> Graph:
         if any(user.op == "call_module" or user in feeding for user in node.users):
             feeding.add(node)
         if substitute := _substitute(node, node in feeding):
-            given = {"x" if key in ("self", "input") else key: each for key, each in arguments(node).items()}
+            given = {"x" if key in ("self", "input") else key: value for key, value in arguments(node).items()}
             node.target, node.args, node.kwargs = substitute, (), given
     return twin
 
@@ -49,8 +49,8 @@ def _attention(attn_mask: Tensor | None, **given: Any) -> Tensor:
 
 def _clamp(x: Tensor, **bounds: Any) -> Tensor:
     """The exporter finds no overload for one integer bound and one float bound."""
-    if any(isinstance(each, float) for each in bounds.values()):
-        bounds = {name: float(each) if isinstance(each, int) else each for name, each in bounds.items()}
+    if any(isinstance(bound, float) for bound in bounds.values()):
+        bounds = {name: float(bound) if isinstance(bound, int) else bound for name, bound in bounds.items()}
     return aten.clamp.default(x, **bounds)
 
 
@@ -77,8 +77,8 @@ def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 def _median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
     """Of two middle values, torch takes the lower."""
     middle = torch.arange(1) + (x.shape[dim] - 1) // 2
-    found = (each.index_select(dim, middle) for each in x.sort(dim))
-    return tuple(each if keepdim else each.squeeze(dim) for each in found)
+    found = (part.index_select(dim, middle) for part in x.sort(dim))
+    return tuple(part if keepdim else part.squeeze(dim) for part in found)
 
 
 def _norm(x: Tensor, ord: float, dim: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:

@@ -82,5 +82,5 @@ def lookup(name: str) -> Callable[..., Any]:
 def arguments(node: torch.fx.Node) -> dict[str, Any]:
     """An operator call's arguments by name, defaults included."""
     schema = node.target._schema.arguments  # type: ignore[union-attr]
-    defaults = {each.name: each.default_value for each in schema}
+    defaults = {argument.name: argument.default_value for argument in schema}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)

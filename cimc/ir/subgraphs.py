@@ -42,12 +42,12 @@ def steps_of(inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Seque
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = graph.create_node("call_function", node.target, args, kwargs)
         copies[node].meta["origin"] = node.meta.get("origin", "")
-    graph.output([None if each is None else copies[each] for each in results])
+    graph.output([None if node is None else copies[node] for node in results])
     return [node_record(node) for node in graph.nodes]
 
 
 def _parsed(steps: Steps) -> fx.Graph:
-    if {each["op"] for each in steps[:-1]} - {"placeholder", "call_function"} or steps[-1]["op"] != "output":
+    if {step["op"] for step in steps[:-1]} - {"placeholder", "call_function"} or steps[-1]["op"] != "output":
         raise ValueError("an op's steps must be operators between inputs and an output")
     return graph_of(steps, lambda name: _MARKERS.get(name) or lookup(name))
 
@@ -66,7 +66,7 @@ def _run(steps: Steps, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _operators(steps: Steps) -> str:
-    return ", ".join(each["target"].split(".")[1] for each in steps if each["op"] == "call_function")
+    return ", ".join(step["target"].split(".")[1] for step in steps if step["op"] == "call_function")
 
 
 @dataclass(eq=False, repr=False)
@@ -120,9 +120,9 @@ class CustomGradient(Op):
 
     def forward(self, *values: Any) -> Sequence[Any]:
         results, others = values[: self.result_count], values[self.result_count :]
-        if not torch.is_grad_enabled() or any(each is None for each in results):
+        if not torch.is_grad_enabled() or any(result is None for result in results):
             return list(results)
-        return _Backward.apply(self, [each.detach() for each in results], *others)
+        return _Backward.apply(self, [result.detach() for result in results], *others)
 
     def details(self) -> list[str]:
         return [self.name, f"backward: {_operators(self.steps)}"]

@@ -63,7 +63,7 @@ class Canonicalize(Pass):
 def _to_batch_norm(graph: Graph, node: fx.Node, constants: Weights) -> None:
     args: list[Any] = list(node.args)
     x, weight, bias, mean, var, momentum, eps, frozen = args
-    if not all(each is None or each in constants for each in args[1:5]):
+    if not all(tensor is None or tensor in constants for tensor in args[1:5]):
         node.target, node.args = aten.batch_norm.default, (x, weight, bias, mean, var, False, momentum, eps, False)
         return
     name = constants.path(mean).rpartition(".")[0] or node.meta["origin"] or "batch_norm"
@@ -86,7 +86,7 @@ def _to_loop(graph: Graph, node: fx.Node, constants: Weights) -> None:
     args: list[Any] = list(node.args)
     gates, state, weight, bias, cell, projection = args
     origin = node.meta["origin"] or cell
-    if not all(each is None or each in constants for each in (weight, bias, projection)):
+    if not all(tensor is None or tensor in constants for tensor in (weight, bias, projection)):
         raise CimcError(f"the recurrent weights of {origin} change from call to call", "remove any weight dropout")
     parameter, mask = constants.masked(weight)
     offsets = constants.parameter(bias) if bias else None

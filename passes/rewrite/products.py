@@ -60,7 +60,7 @@ class _Rewrite:
         stride = _each_axis(given["stride"], rank)
         dilation = _each_axis(given["dilation"], rank)
         reach = [gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
-        named = {"same": [each // 2 for each in reach], "valid": [0]}
+        named = {"same": [span // 2 for span in reach], "valid": [0]}
         padding = _each_axis(named[given["padding"]] if isinstance(given["padding"], str) else given["padding"], rank)
         if unbatched:
             x = self.host(aten.unsqueeze.default, x, 0)
@@ -72,8 +72,8 @@ class _Rewrite:
                 margins = [full - pad, full - pad + extra - (step - 1), *margins]
             x = self.graph.call(Spread(self.name(given["weight"]), stride, tuple(margins)), (x,), self.node, "spread")
             stride, padding = (1,) * rank, (0,) * rank
-        elif given["padding"] == "same" and any(each % 2 for each in reach):
-            x = self.host(aten.pad.default, x, [side for each in reversed(reach) for side in (0, each % 2)])
+        elif given["padding"] == "same" and any(span % 2 for span in reach):
+            x = self.host(aten.pad.default, x, [side for span in reversed(reach) for side in (0, span % 2)])
         window = Window(kernel, stride, dilation, padding, given["groups"])
         result = self.layer(x, given["weight"], given["bias"], window, "transposed" if transposed else "out_in")
         return self.host(aten.squeeze.dim, result, 0) if unbatched else result

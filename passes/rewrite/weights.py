@@ -47,7 +47,7 @@ class Weights(Constants):
     def masked(self, node: Any) -> tuple[nn.Parameter, Tensor | None]:
         """The parameter for a weight, and a mask that is 0 where the model keeps the weight at 0."""
         if node.target is aten.mul.Tensor and len(node.all_input_nodes) == 2:
-            operands = [self.value(each) for each in node.args]
+            operands = [self.value(operand) for operand in node.args]
             for weight, mask in (operands, reversed(operands)):
                 if isinstance(weight, nn.Parameter) and weight.shape == node.meta["shape"] and _is_mask(mask):
                     return weight, mask.detach().float().expand_as(weight).clone()
@@ -88,11 +88,13 @@ class Weights(Constants):
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         """The trainable parameters that a constant is computed from."""
-        return [each for each in sorted(ancestors(node)) if each.op == "get_attr" and self.value(each).requires_grad]
+        return [
+            source for source in sorted(ancestors(node)) if source.op == "get_attr" and self.value(source).requires_grad
+        ]
 
     def _bond(self, node: fx.Node) -> str | None:
         """The name of an operator that ties the elements of a computed weight together, or bounds them."""
-        trainable = [each for each in node.all_input_nodes if self._sources(each)]
+        trainable = [source for source in node.all_input_nodes if self._sources(source)]
         if trainable and (custom := self.graph.op_of(node, CustomGradient)):
             return custom.name
         if bond := next(filter(None, map(self._bond, trainable)), None):
@@ -111,7 +113,7 @@ class Weights(Constants):
         sources = self._sources(node) or [source for source in ancestors(node) if source.meta.get("parameter")]
         if not sources or node.op == "get_attr" or self._bond(node):
             return None
-        mask = self.value(node, {each: torch.ones_like(self.value(each)) for each in sources}) != 0
+        mask = self.value(node, {source: torch.ones_like(self.value(source)) for source in sources}) != 0
         return None if mask.all() else mask.float()
 
 
