@@ -34,7 +34,7 @@ def targets_command(
     if as_json:
         show_json({"targets": [each.model_dump(mode="json") for each in targets], "broken": broken})
     else:
-        rows = [*map(_row, targets), *([name, *"-" * 7, message] for name, message in broken.items())]
+        rows = [*map(_row, targets), *([name, *["-"] * 7, message] for name, message in broken.items())]
         show_table(["target", "arrays", "cell", "pulse", "ADC", "weights", "inputs", "errors", ""], rows)
 
 
