@@ -17,6 +17,7 @@ SHORT_SET = [
     "tests/test_cli.py::test_engines_agree_in_eval_and_run",
     "tests/test_digital_export.py::test_a_default_session_loads_the_file_and_agrees[8-2-26]",
     "tests/test_report.py::test_the_page_is_whole_offline_and_names_stay_text",
+    "tests/test_writers_and_lineage.py::test_resuming_a_finished_run_gives_its_weights_and_writes_nothing",
 ]
 
 requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

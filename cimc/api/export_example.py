@@ -31,7 +31,7 @@ def runnable_example(model: CompiledModel) -> tuple[Batch, list[Tensor]] | None:
     for shapes in ([_with_few_samples(spec, samples) for spec in specs], [spec.shape for spec in specs]):
         choices = [_choices(*described) for described in zip(placeholders, specs, shapes, strict=True)]
         for attempt, inputs in enumerate(zip(*choices, strict=True)):
-            with suppress(CimcError):
+            with suppress(CimcError, RuntimeError):
                 if attempt == 0:
                     inputs = _in_calibrated_ranges(graph, placeholders, inputs)
                 outputs = graph(*inputs)
