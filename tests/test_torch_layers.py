@@ -111,7 +111,9 @@ def faults_of(names, seed, target, folder):
     yield from differences("train mode", ours[0], theirs[0], 1e-4)
     # torch's own backward of CrossMapLRN2d is not quite that of its forward.
     yield from differences("the gradient", ours[1], theirs[1], 1e-3, ["CrossMapLRN2d"])
-    yield from differences("eval mode after a step", in_float.eval()(example), module.eval()(example), 1e-4, by_chance)
+    cumulative = [name for name in names if getattr(module[name].layer, "momentum", 0) is None]  # cimc takes 0.1
+    after = in_float.eval()(example), module.eval()(example)
+    yield from differences("eval mode after a step", *after, 1e-4, by_chance + cumulative)
     trained_once(model, example)
     for name, parameter in model.named_parameters():
         if not name.endswith(("log_step", "log_dac", "log_adc")) and parameter.grad is None:

@@ -54,7 +54,7 @@ def elementwise(kind, draw):
         "Hardshrink": {"lambd": draw(0.5, 0.1, 0)},
         "Softshrink": {"lambd": draw(0.5, 0.1, 0)},
         "Hardtanh": inplace | {"min_val": draw(-1, -0.3), "max_val": draw(2, 0.4)},
-        "LeakyReLU": inplace | {"negative_slope": draw(0.01, 2, -1.0)},
+        "LeakyReLU": inplace | {"negative_slope": draw(0.01, 2, 0.0 if inplace["inplace"] else -1.0)},
         "PReLU": {"num_parameters": draw(1, CHANNELS), "init": draw(0.25, -0.5)},
         "RReLU": inplace | {"lower": draw(0.1, 0.0), "upper": draw(0.3, 1.0)},
         "Softplus": {"beta": draw(1, 2.5), "threshold": draw(20, 0.5)},

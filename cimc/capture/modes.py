@@ -18,7 +18,7 @@ def mark(graph: fx.Graph, training: bool) -> None:
             rate = given["p"] if given["train"] else 0.0
             node.target, node.args, node.kwargs = DROPOUT, (node.args[0], rate, name), {}
         elif name == "batch_norm" and given["running_mean"] is not None:
-            # A cumulative average (momentum=None) is captured as 0, and would then never move.
+            # An export archive holds a cumulative average (momentum=None) as 0, which would never move.
             settings = given["momentum"] or 0.1, given["eps"], training and not given["training"]
             node.target, node.args, node.kwargs = BATCH_NORM, (*node.args[:5], *settings), {}
         elif name == "instance_norm" and training and given["use_input_stats"] and given["running_mean"] is not None:

@@ -1,6 +1,7 @@
 """Calls of torch's own layers that tracing would refuse, or tie to the example's size, written in another way."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -48,6 +49,16 @@ def _max_pool1d(
         return input.max(-1, keepdim=True).values
     strides = [] if stride is None else _each_axis(stride, 1)
     return MAX_POOL1D(input, kernel, strides or kernel, padding, dilation, ceil_mode)
+
+
+def _lp_pool1d(
+    input: Tensor, norm_type: float, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
+) -> Tensor:
+    """For an infinite norm, torch calls `max_pool1d` where no stand-in reaches it."""
+    if not math.isinf(norm_type):
+        return functional.lp_pool1d(input, norm_type, kernel_size, stride, ceil_mode)
+    sizes = (1, *_each_axis(kernel_size, 1)), (1, *_each_axis(stride or kernel_size, 1))
+    return functional.lp_pool2d(input.unsqueeze(-2), norm_type, *sizes, ceil_mode).squeeze(-2)
 
 
 def _adaptive_max_pool(
@@ -104,6 +115,7 @@ def _cross_map_norm(layer: nn.CrossMapLRN2d, x: Tensor) -> Tensor:
 
 _TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys((functional.max_pool1d, torch.max_pool1d, torch.ops.aten.max_pool1d.default), _max_pool1d),
+    functional.lp_pool1d: _lp_pool1d,
     **{
         getattr(functional, f"{kind}_max_pool{rank}d{form}"): partial(pool, rank, bool(form))
         for kind, pool in (("adaptive", _adaptive_max_pool), ("fractional", _fractional_max_pool))

@@ -88,6 +88,10 @@ def _float_copy(module: nn.Module) -> nn.Module:
     # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
     computed = {id(tensor): tensor.detach().clone() for tensor in _attributes(module) if not tensor.is_leaf}
     model = copy.deepcopy(module, computed).to("cpu").float()
+    for norm in model.modules():
+        # A cumulative average cannot be traced, and after a long training would not follow the chip's errors.
+        if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.momentum is None:
+            norm.momentum = 0.1
     for name, tensor in model.state_dict().items():
         # Masks are often buffers of -inf.
         if isinstance(tensor, Tensor) and (tensor.isnan().any() or (tensor.isinf().any() and "mask" not in name)):

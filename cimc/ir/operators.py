@@ -28,14 +28,15 @@ LISTED = frozenset(
     _upsample_nearest_exact3d _weight_norm adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
     adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d addmm all any arange argmax argmin avg_pool1d avg_pool2d
     avg_pool3d baddbmm batch_norm bilinear cat cdist chunk clamp conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d cumprod cumsum detach diff einsum elu embedding_bag expand_as eye flatten fractional_max_pool2d
-    fractional_max_pool3d full_like gelu glu group_norm gru hardsigmoid hardswish hardtanh index instance_norm
-    layer_norm leaky_relu linalg_vector_norm linear linspace log_softmax lstm masked_fill matmul max max_pool1d
-    max_pool2d max_pool3d max_unpool2d max_unpool3d mean median min mish movedim narrow new_full new_ones new_zeros ones
-    ones_like pad pixel_shuffle pixel_unshuffle prelu randn_like relu6 reshape reshape_as rms_norm rnn_relu rnn_tanh
-    roll rsub scaled_dot_product_attention silu softmax softplus split squeeze stack std sum sym_numel sym_size t to
-    transpose tril triu type_as unbind unflatten unfold upsample_bicubic2d upsample_bilinear2d upsample_linear1d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var where zeros zeros_like
+    conv_transpose3d cosine_similarity cumprod cumsum detach diff einsum elu embedding_bag expand_as eye flatten
+    fractional_max_pool2d fractional_max_pool3d full_like gelu glu group_norm gru hardsigmoid hardswish hardtanh index
+    instance_norm layer_norm leaky_relu linalg_vector_norm linear linspace log_softmax lstm masked_fill matmul max
+    max_pool1d max_pool2d max_pool3d max_unpool2d max_unpool3d mean median min mish movedim narrow new_full new_ones
+    new_zeros ones ones_like pad pixel_shuffle pixel_unshuffle prelu randn_like relu6 reshape reshape_as rms_norm
+    rnn_relu rnn_tanh roll rsub scaled_dot_product_attention silu softmax softplus split squeeze stack std sum sym_numel
+    sym_size t to transpose tril triu type_as unbind unflatten unfold upsample_bicubic2d upsample_bilinear2d
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var where zeros
+    zeros_like
     """.split()  # noqa: SIM905
 )
 # For the noise of train mode.
