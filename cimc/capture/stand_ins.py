@@ -57,7 +57,7 @@ def _lp_pool1d(
     """For an infinite norm, torch calls `max_pool1d` where no stand-in reaches it."""
     if not math.isinf(norm_type):
         return functional.lp_pool1d(input, norm_type, kernel_size, stride, ceil_mode)
-    sizes = (1, *_each_axis(kernel_size, 1)), (1, *_each_axis(stride or kernel_size, 1))
+    sizes: Any = (1, *_each_axis(kernel_size, 1)), (1, *_each_axis(stride or kernel_size, 1))
     return functional.lp_pool2d(input.unsqueeze(-2), norm_type, *sizes, ceil_mode).squeeze(-2)
 
 
