@@ -109,7 +109,8 @@ def test_a_backbone_under_no_grad_stays_fixed_in_training_and_keeps_its_widths(t
     cimc.export(cimc.compile(module, "chipA", data=[(X, Y)]), tmp_path)
     model, module.function = cimc.load(tmp_path), lambda self, x: self.head(self.body(x))
     plain = cimc.compile(module, "chipA", data=[(X, Y)])
-    assert [each.sensitivity for each in layers_of(model)] == [each.sensitivity for each in layers_of(plain)]
+    ours, theirs = ([layer["lgvr"] for layer in cimc.summary(each)["layers"]] for each in (model, plain))
+    assert ours == theirs and all(ours)
     before = copy.deepcopy(layers_of(model))
     after = last_state(model, [(X, Y)] * 8)
     unchanged = [

@@ -57,8 +57,8 @@ def _lp_pool1d(
     """For an infinite norm, torch calls `max_pool1d` where no stand-in reaches it."""
     if not math.isinf(norm_type):
         return functional.lp_pool1d(input, norm_type, kernel_size, stride, ceil_mode)
-    sizes: Any = (1, *_each_axis(kernel_size, 1)), (1, *_each_axis(stride or kernel_size, 1))
-    return functional.lp_pool2d(input.unsqueeze(-2), norm_type, *sizes, ceil_mode).squeeze(-2)
+    kernel, step = (_each_axis(sizes, 1)[0] for sizes in (kernel_size, stride or kernel_size))
+    return functional.lp_pool2d(input.unsqueeze(-2), norm_type, (1, kernel), (1, step), ceil_mode).squeeze(-2)
 
 
 def _adaptive_max_pool(
