@@ -7,10 +7,13 @@ from typing import Any, get_args
 
 from cimc.errors import CimcError, suggest
 from cimc.ops.gain_search import GainRule
+from cimc.passes.calibrate.ranges import Ranges
 from cimc.passes.calibrate.reconstruct import Reconstruct
+from cimc.passes.calibrate.refine import Refine
 from cimc.passes.calibrate.smooth import Smooth
 from cimc.passes.plan.budget import Budget
 from cimc.passes.plan.fit import Fit
+from cimc.passes.plan.limits import Limits
 from cimc.passes.plan.overrides import rules_from
 from cimc.passes.plan.sensitivity import Sensitivity
 from cimc.passes.plan.tile import Tile
@@ -28,14 +31,15 @@ class PassOptions:
     input_bits: int | None = None
     digital: str | Sequence[str] = ()
     layers: str | Path | Mapping[str, Any] | None = None
-    threshold: float = 1.0
+    threshold: float | None = None
     widest_last: bool = True
     quantize_outputs: bool = False
-    budget: str | None = None
+    budget: str | Sequence[str] | None = None
     copies: bool = True
     pack: bool = False
     smooth: bool = True
     reconstruct: bool = True
+    quick: bool = False
     gains: GainRule = "least-error"
 
 
@@ -49,12 +53,14 @@ def standard_passes(options: PassOptions) -> Pipeline:
         rules = rules_from(options.layers or {}, digital, "layers")
     passes = Pipeline([Canonicalize()])
     passes.append(Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules))
-    if options.budget:
-        passes.append(Budget.parsed(options.budget, options.pack))
-    passes += [Fit(options.pack), FakeQuant(options.quantize_outputs)]
+    limits = Limits.parsed(options.budget)
+    passes += [Fit(options.pack, limits.arrays), FakeQuant(options.quantize_outputs)]
     if options.smooth:
         passes.append(Smooth())
+    passes += [Budget(limits, options.copies), Ranges()]
     if options.reconstruct:
         passes.append(Reconstruct())
     passes += [Lower(), Tile(), FoldGains(options.gains)]
+    if options.reconstruct and not options.quick:
+        passes.append(Refine())
     return passes

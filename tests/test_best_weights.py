@@ -25,7 +25,14 @@ def task():
 
 @pytest.fixture(scope="module")
 def compiled(task):
-    return cimc.compile(task[0], chip(adc={"bits": 3}, array={"max_copies": 1}), data=task[1], input_bits=3)
+    return cimc.compile(
+        task[0],
+        chip(adc={"bits": 3}, array={"max_copies": 1}),
+        data=task[1],
+        input_bits=3,
+        copies=False,
+        reconstruct=False,
+    )
 
 
 @pytest.fixture

@@ -144,12 +144,12 @@ def call_node(target):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("graph.json", lambda record: record.update(format=2), "has format 2"),
+        ("graph.json", lambda record: record.update(format=3), "has format 3"),
         ("graph.json", call_node("os.system.default"), "not an allowed operator"),
         ("graph.json", call_node("aten.from_file.default"), "not an allowed operator"),
         ("graph.json", lambda record: record["graph"]["nodes"][1].update(op="call_method"), "not a kind of node"),
         ("graph.json", lambda record: record["graph"]["ops"].popitem(), "graph.json is damaged"),
-        ("program.json", lambda record: record.update(format=2), "has format 2"),
+        ("program.json", lambda record: record.update(format=3), "has format 3"),
         ("program.json", lambda record: record["arrays"].pop(), "do not cover"),
         ("program.json", lambda record: record["arrays"][0]["tiles"][0].update(copies=99), "array 0 cannot hold"),
         ("program.json", lambda record: record["schedule"].pop(), "each layer once"),
@@ -204,7 +204,8 @@ def test_slips_in_python_are_named(build):
     assert_refused("cimc.export takes a compiled model, not a Sequential", cimc.export, wrapped, build)
     assert_refused("lazy layers", cimc.compile, torch.nn.LazyLinear(2), "chipA", data=[X])
     retiled = cimc.compile(mlp(), "chipA", data=[X], layers={"0": {"tile_rows": 5}})
-    assert_refused("the state has .*log_dac of shape", model.load_state_dict, retiled.state_dict())
+    model.load_state_dict(retiled.state_dict())
+    assert torch.equal(model.eval()(X), retiled.eval()(X))
     assert_refused("every parameter .* is frozen", cimc.train, model.requires_grad_(False), [X])
     assert_refused(
         "has no arrays, and so no adc.bits",
@@ -214,4 +215,5 @@ def test_slips_in_python_are_named(build):
         [X],
     )
     crowded = cimc.compile(mlp(), chip(array={"per_chip": 1, "max_chips": 1}), data=[X])
-    assert_refused("a sweep moves none onto arrays", cimc.sweep, crowded, {"array.max_chips": [9]}, [X])
+    [roomy] = cimc.sweep(crowded, {"array.max_chips": [9]}, [X], trials=0)
+    assert roomy["arrays"] > cimc.summary(crowded)["arrays"]

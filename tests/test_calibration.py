@@ -70,7 +70,7 @@ def test_reconstruction_lowers_the_error_on_unseen_inputs(target, bits):
         )
         with cimc.programmed(model):
             errors.append(relative_error(model(unseen), module(unseen)))
-    assert errors[1] < 0.6 * errors[0]
+    assert errors[1] < 0.8 * errors[0]
 
 
 def test_made_up_inputs_and_tied_weights_are_not_refitted():

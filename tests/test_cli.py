@@ -179,10 +179,10 @@ def test_verify_names_the_array_with_a_planted_gain(cli, here):
 
 
 def test_a_layer_made_to_clamp_comes_first_in_diff(cli, here):
-    Path("layers.toml").write_text("[fc2]\nadc_level = 63\n")
-    answer(cli, "compile model.pt --target chipA --layers layers.toml -o b")
+    Path("layers.toml").write_text("[fc2]\nadc_level = 63\ndac_level = 4\n")
+    answer(cli, "compile model.pt --target chipA --layers layers.toml --no-copies --quick -o b")
     first = answer(cli, "diff b --data test.npz")["layers"][0]
-    assert (first["name"], first["cause"]) == ("fc2", "adc_clamping") and "lower adc_level" in first["advice"]
+    assert (first["name"], first["cause"]) == ("fc2", "adc_clamping") and "unpin its gains" in first["advice"]
     assert cli("diff", "b", "--data", "test.npz")[1].splitlines()[2].startswith("fc2")
 
 
@@ -203,7 +203,7 @@ def test_sweep_recalibrates_each_point_and_spares_other_files(cli, here):
 def test_calibrating_each_chip_takes_off_its_offsets(cli):
     x, module = torch.rand(200, 64) + 2, nn.Linear(64, 32).eval()
     np.savez("data.npz", x=x.numpy(), y=module(x).detach().numpy())
-    cimc.export(cimc.compile(module, "chipB", data=[x], reconstruct=False), "b")
+    cimc.export(cimc.compile(module, "chipB", data=[x], reconstruct=False, copies=False), "b")
     plain, calibrated = (
         answer(cli, f"eval b --data data.npz --trials 3 {each}") for each in ("--engine runtime", "--calibrate-chip")
     )

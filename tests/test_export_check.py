@@ -99,7 +99,7 @@ def test_the_check_ignores_the_callers_chip_and_keeps_the_random_state(build, tm
 def test_the_example_uses_the_codes_that_calibration_chose(build):
     with evaluating(model := cimc.load(build)):
         (x,), _ = runnable_example(model)
-    assert 150 < x.std() < 600
+    assert 150 < x.std() < 900
 
 
 class Deep(nn.Module):

@@ -70,7 +70,9 @@ def sliced_reference(layer, x, weight, input_step, weight_step):
 def test_backward_equals_a_slice_by_slice_reference(kernel_path, input_bits, weight_bits, dac_bits):
     target = small_arrays(noise=QUIET, dac={"bits": dac_bits, "max_pulse": None}, precision={"weight_bits": {"max": 8}})
     x, pins = torch.randn(3, 4, 5, 5), {"*": {"input_bits": input_bits, "weight_bits": weight_bits}}
-    model = cimc.compile(nn.Conv2d(4, 6, 3, padding=1, bias=False), target, data=[x], layers=pins, smooth=False).train()
+    model = cimc.compile(
+        nn.Conv2d(4, 6, 3, padding=1, bias=False), target, data=[x], layers=pins, smooth=False, copies=False
+    ).train()
     (layer,) = layers_of(model)
     x, grad = (1.2 * x).requires_grad_(), torch.randn(3, 6, 5, 5)
     leaves = [x, layer.weight, layer.source.log_step, layer.weight_quantizer.log_step]
@@ -89,7 +91,7 @@ def test_backward_equals_a_slice_by_slice_reference(kernel_path, input_bits, wei
 def test_gain_gradients_equal_autograd(max_pulse):
     target = small_arrays(noise=QUIET, dac={"bits": 2, "max_pulse": max_pulse})
     x, grad = torch.rand(20, 40), torch.randn(20, 5)
-    model = cimc.compile(nn.Linear(40, 5, bias=False), target, data=[x]).train()
+    model = cimc.compile(nn.Linear(40, 5, bias=False), target, data=[x], copies=False).train()
     (layer,) = layers_of(model)
     for block, levels in enumerate([(3, 30), (1, 63), (3, 9)]):
         layer.gains.set(0, block, *levels, 1)

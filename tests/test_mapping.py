@@ -107,9 +107,9 @@ def test_a_budget_is_kept_and_spares_the_layer_that_matters():
             return self.loud(x[:, :16]) + 0.01 * self.faint(x[:, 16:])
 
     module, data = Sum(), [torch.randn(64, 32)]
-    full = cimc.summary(cimc.compile(module, "chipB", data=data))
+    full = cimc.summary(cimc.compile(module, "chipB", data=data, copies=False))
     for budget in (f"energy = {0.7 * full['cost']['energy_pj']:.0f} pJ", "arrays=3"):
-        summary = cimc.summary(cimc.compile(module, "chipB", data=data, budget=budget))
+        summary = cimc.summary(cimc.compile(module, "chipB", data=data, budget=budget, copies=False))
         loud, faint = (each["input_bits"] + each["weight_bits"] for each in summary["layers"])
         assert loud > faint and (
             summary["arrays"] == 3

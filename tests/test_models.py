@@ -68,7 +68,7 @@ def test_linear_and_a_1x1_convolution_agree_with_the_loop_when_the_adc_clamps():
     conv.weight.data = linear.weight.data[..., None, None]
     pins, target = {"*": {"dac_level": 2, "adc_level": 63}}, small_arrays()
     first, second = (
-        cimc.compile(module, target, data=[each], layers=pins)
+        cimc.compile(module, target, data=[each], layers=pins, copies=False)
         for module, each in ((linear, x), (conv, x[..., None, None]))
     )
     assert torch.equal(first(x), second(x[..., None, None]).flatten(1))

@@ -23,7 +23,7 @@ def dumped(tmp_path_factory):
     x, folder = torch.randn(32, 3, 8, 8), tmp_path_factory.mktemp("dumps")
     module = settled(Residual(), x)
     (folder / "07-mine.ir").write_text("not from cimc")
-    model = cimc.compile(module, small_arrays(), data=[x], dump_dir=folder)
+    model = cimc.compile(module, small_arrays(), data=[x], dump_dir=folder, copies=False)
     return module, model, x, {each.name: each.read_text() for each in folder.iterdir()}
 
 
@@ -40,26 +40,26 @@ def test_the_ir_after_each_pass(dumped):
         "quantize conv2d batch_norm aten.relu quantize conv2d batch_norm quantize conv2d batch_norm "
         "aten.add.Tensor aten.relu aten.adaptive_avg_pool2d aten.flatten.using_ints quantize linear"
     )
-    assert "+  %conv1 = cim.conv2d(" in texts["07-lower.diff"]
-    assert "weights=[8x72] kernel=3x3 padding=1x1 bias tiles=5x1" in texts["08-tile.ir"]
-    assert " ".join(calls(texts["09-fold-gains.ir"])) == (
+    assert "+  %conv1 = cim.conv2d(" in texts["09-lower.diff"]
+    assert "weights=[8x72] kernel=3x3 padding=1x1 bias tiles=5x1" in texts["10-tile.ir"]
+    assert " ".join(calls(texts["11-fold-gains.ir"])) == (
         "quantize cim.conv2d aten.relu rescale cim.conv2d cim.conv2d "
         "aten.add.Tensor aten.relu average aten.flatten.using_ints rescale cim.linear"
     )
-    assert "rescale: batch_norm bn1 -> u" in texts["09-fold-gains.ir"] and texts["07-mine.ir"] == "not from cimc"
+    assert "rescale: batch_norm bn1 -> u" in texts["11-fold-gains.ir"] and texts["07-mine.ir"] == "not from cimc"
 
 
 def test_errors_against_float_are_as_measured(dumped):
     module, model, x, texts = dumped
     errors = [float(line.split("\t")[1]) for line in texts["errors.tsv"].splitlines()[1:]]
-    assert errors[:4] == [0] * 4 and errors[4] > errors[6] == errors[7] == errors[8] > 0
-    assert errors[9] == pytest.approx(relative_error(model(x), module(x)), abs=1e-5)
+    assert errors[:4] == [0] * 4 and errors[4] > 0 and errors[8] == errors[9] == errors[10] > 0
+    assert errors[-1] == pytest.approx(relative_error(model(x), module(x)), abs=1e-5)
 
 
 def test_compiling_is_deterministic_and_leaves_the_random_state(dumped):
     module, model, x, _ = dumped
     state = torch.get_rng_state()
-    assert graph_text(cimc.compile(module, small_arrays(), data=[x]).graph) == graph_text(model.graph)
+    assert graph_text(cimc.compile(module, small_arrays(), data=[x], copies=False).graph) == graph_text(model.graph)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -73,10 +73,12 @@ def test_correcting_batch_norm_brings_the_output_nearer_to_float(dumped):
 
     class Uncorrected(Backend):
         def passes(self, standard):
-            return [*standard[:-1], replace(standard[-1], correct_norms=False)]
+            return standard.replaced(
+                "fold-gains", replace(standard[standard.position("fold-gains")], correct_norms=False)
+            )
 
     module, model, x, _ = dumped
-    plain = cimc.compile(module, Uncorrected(small_arrays()), data=[x])
+    plain = cimc.compile(module, Uncorrected(small_arrays()), data=[x], copies=False)
     assert relative_error(model(x), module(x)) < relative_error(plain(x), module(x))
 
 
@@ -95,12 +97,12 @@ def test_lgvr_equals_autograd_and_chooses_the_widths():
         torch.stack([each.var(correction=0) for each in torch.autograd.grad(F.cross_entropy(module(x), y), weights)])
         for x, y in data
     )
-    layers = cimc.summary(cimc.compile(module, "chipA", data=data))["layers"]
+    layers = cimc.summary(cimc.compile(module, "chipA", data=data, copies=False))["layers"]
     assert [each["lgvr"] for each in layers] == pytest.approx((variances / variances.mean()).tolist(), rel=1e-3)
     assert [each["input_bits"] for each in layers] == [8, 4, 6, 4, 8]
-    layers = cimc.summary(cimc.compile(module, "chipA", data=data, input_bits=3, weight_bits=2, widest_last=False))[
-        "layers"
-    ]
+    layers = cimc.summary(
+        cimc.compile(module, "chipA", data=data, input_bits=3, weight_bits=2, widest_last=False, copies=False)
+    )["layers"]
     assert [(each["input_bits"], each["weight_bits"]) for each in layers] == [(8, 4)] + [(3, 2)] * 4
 
 
@@ -174,7 +176,9 @@ def test_refusals(options, message):
 
 def test_least_error_gains_beat_the_maximum_rule_which_never_clamps():
     module, x = nn.Linear(500, 32, bias=False).eval(), torch.randn(64, 500)
-    best, widest = (cimc.compile(module, "chipA", data=[x], gains=rule) for rule in ("least-error", "maximum"))
+    best, widest = (
+        cimc.compile(module, "chipA", data=[x], gains=rule, copies=False) for rule in ("least-error", "maximum")
+    )
     ideal = copy.deepcopy(best)
     cimc.start_qat(ideal)
     assert relative_error(best(x), ideal(x)) < 0.8 * relative_error(widest(x), ideal(x))
@@ -200,8 +204,13 @@ def test_ranges_are_near_the_best_of_a_fine_search():
 
     bounds = torch.linspace(0.5, 60, 200)
     assert error(values, tensor_range([values], 7, True)) < 1.02 * min(error(values, each) for each in bounds)
+
+    def weights_error(row, bound):
+        """What is cut off counts four times."""
+        return error(row, bound, 0.03) + 3 * (row.abs() - bound * 7.5 / 7).clamp(min=0).square().mean()
+
     for row, bound in zip(values, channel_ranges(values, 7, 0.03), strict=True):
-        assert error(row, bound, 0.03) < 1.02 * min(error(row, each, 0.03) for each in bounds)
+        assert weights_error(row, bound) < 1.02 * min(weights_error(row, each) for each in bounds)
 
 
 @dataclass(frozen=True)

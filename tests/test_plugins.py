@@ -68,7 +68,7 @@ def test_a_new_backend_installs_and_passes_its_suite(cli, tmp_path):
 
 
 def test_a_driver_that_hangs_lies_or_answers_nonsense_is_caught(tmp_path):
-    model, released = cimc.compile(mlp(), "chipA", data=[torch.randn(8, 12)]), threading.Event()
+    model, released = cimc.compile(mlp(), "chipA", data=[torch.randn(8, 12)], copies=False), threading.Event()
     cimc.export(model, tmp_path)
 
     def driver(fault):

@@ -115,7 +115,7 @@ def test_a_rewrite_keeps_the_float_function_and_every_origin(step):
 
 
 def test_the_parts_of_the_first_and_last_layers_are_widest_too():
-    model = cimc.compile(Net(), "chipA", data=[X], passes=with_pass(Split("*")), input_bits=3)
+    model = cimc.compile(Net(), "chipA", data=[X], passes=with_pass(Split("*")), input_bits=3, copies=False)
     assert [layer.input_bits for layer in layers_of(model)] == [8, 8, 3, 3, 8, 8]
 
 
@@ -190,7 +190,7 @@ def test_a_build_whose_plug_in_is_missing_works_and_says_so(cli, tmp_path):
     model, build = cimc.compile(settled(Net(), X), "chipA", data=[X], passes=with_pass(Split("body"))), tmp_path / "b"
     cimc.export(model, build)
     renamed(build, '"split"', '"absent"')
-    renamed(build, '"chipA",\n  "calibration"', '"gone",\n  "calibration"')
+    renamed(build, '"backend": "chipA"', '"backend": "gone"')
     loaded = cimc.load(build)
     assert torch.equal(loaded(X), model(X))
     with pytest.warns(cimc.CimcWarning, match="the backend gone is not installed"):
@@ -198,7 +198,8 @@ def test_a_build_whose_plug_in_is_missing_works_and_says_so(cli, tmp_path):
     np.save("x.npy", X)
     status, _, err = cli("sweep", build, "--vary", "adc.bits=5", "--data", "x.npy", "--trials", "0")
     assert status == 0 and "note: cannot replay the pass absent: its plug-in is not installed" in err
-    status, _, err = cli("train", build, "--data", "x.npy", "--recipe", "scratch")
+    np.savez("labelled.npz", x=X, y=np.arange(len(X)) % 2)
+    status, _, err = cli("train", build, "--data", "labelled.npz", "--recipe", "scratch")
     assert status == 2 and "absent cannot" in err
 
 
@@ -232,7 +233,11 @@ def test_a_sweep_replays_the_options_of_the_build(options, tmp_path):
 
 def test_a_sweep_does_not_score_what_it_calibrates_on(monkeypatch):
     model, scored = cimc.compile(Net(), "chipA", data=[X]), []
-    monkeypatch.setattr(Replay, "compiled_afresh", lambda self, target: scored.append(self._sample) or model.graph)
+    monkeypatch.setattr(
+        Replay,
+        "compiled_afresh",
+        lambda self, target: scored.append(self._sample.more + self._sample.held_out) or model.graph,
+    )
     monkeypatch.setattr(
         "cimc.api.sweeps.evaluate",
         lambda _, data, *a, **k: scored.append(list(batches_of(data, model.signature, 1))) or SCORES,

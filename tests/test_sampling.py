@@ -99,6 +99,7 @@ def padded(sentences, length=None, side="right"):
 
 
 def test_padding_does_not_change_the_build():
+    """The search is left out: it weighs energy, which is counted at the example's length."""
     module, sentences = Pooled().eval(), [torch.randint(1, 50, (3 + index % 6,)) for index in range(60)]
     forms = [
         [padded(sentences, 48)],
@@ -107,7 +108,7 @@ def test_padding_does_not_change_the_build():
     ]
     call = padded(sentences)
     with torch.no_grad():
-        first, *others = (cimc.compile(module, "chipB", data=form)(**call) for form in forms)
+        first, *others = (cimc.compile(module, "chipB", data=form, copies=False)(**call) for form in forms)
         assert relative_error(first, module(**call)) < 0.05
     assert all(torch.equal(first, other) for other in others)
 

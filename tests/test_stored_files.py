@@ -32,6 +32,16 @@ def test_a_build_of_format_1_gives_the_outputs_that_it_gave(build):
         np.testing.assert_array_equal(found, wanted)
 
 
+def test_a_build_of_format_2_gives_the_outputs_that_it_gave():
+    """It has column copies in two arrays, centred inputs and smoothing factors."""
+    stored = ROOT / "tests" / "format2"
+    x, wanted = (np.load(stored / "samples.npz")[name] for name in ("x", "outputs"))
+    model, runtime = cimc.load(stored / "build"), cimc.runtime.load(stored / "build")
+    for found in (model(torch.tensor(x)).detach(), runtime.run(x)):
+        np.testing.assert_array_equal(found, wanted)
+    cimc.calibrate(model, [torch.tensor(x)])
+
+
 def test_a_checkpoint_of_format_1_resumes_to_the_end(cli, build):
     status, out, err = cli(
         "train", build, "--data", STORED / "samples.npz", "--recipe", STORED / "recipe.toml", "--resume", "--json"

@@ -48,7 +48,9 @@ def test_a_task_draws_batches_scores_and_shows_its_shipped_model(data, tmp_path,
     )
 
 
-def test_a_run_goes_from_float_to_a_verified_export(cli, data):
+def test_a_run_goes_from_float_to_a_verified_export(cli, data, monkeypatch):
+    monkeypatch.setattr(task_class("video"), "options", {"input_bits": 6, "copies": False, "quick": True})
+    monkeypatch.setattr(task_class("video"), "recipe", {"epochs": 6})
     status, out, err = cli("zoo", "run", "video", "--data", data, "--epochs", 0.02, "--chips", 1, "--json")
     assert status == 0, err
     result = json.loads(out)

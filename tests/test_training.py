@@ -28,7 +28,7 @@ def task():
 
 @pytest.fixture(scope="module")
 def compiled(task):
-    return cimc.compile(task[0], HARSH, data=task[1], input_bits=3)
+    return cimc.compile(task[0], HARSH, data=task[1], input_bits=3, copies=False, quick=True)
 
 
 @pytest.fixture
@@ -232,7 +232,7 @@ def test_a_nan_gradient_stops_the_run_before_it_is_applied(task, model):
 def test_pinned_gains_do_not_train(task, any_weights_gain):
     model = cimc.compile(task[0], "chipA", data=task[1], layers={"3": {"adc_level": 5, "dac_level": 2}})
     cimc.train(model, task[1], {"epochs": 2, "optimizer": {"gain_rate": 0.5}})
-    assert [(tile.dac_level, tile.adc_level) for tile in layers_of(model)[1].tiles()] == [(2, 5)]
+    assert {(tile.dac_level, tile.adc_level) for tile in layers_of(model)[1].tiles()} == {(2, 5)}
 
 
 @pytest.mark.parametrize(

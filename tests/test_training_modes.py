@@ -401,7 +401,7 @@ def test_pruned_weights_stay_zero_in_training_and_in_the_cells(tmp_path):
             assert torch.equal(layer.filters() != 0, mask != 0)
             for _, tile in tiles:
                 cells = torch.tensor(program.tensors[tile.cells]).T[:, : mask.shape[1]]
-                assert cells.any() and not cells[mask == 0].any()
+                assert cells.any() and not cells[mask.repeat(tile.column_copies, 1) == 0].any()
     masked = [node for node in model.graph.fx.nodes if "mask" in str(node.target)]
     assert {node.meta["origin"] for node in masked} == {"embed.weight_mask", "twice.bias_mask"}
 

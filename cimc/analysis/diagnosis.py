@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, fx
 
 from cimc.ir.graph import Batch, Graph
-from cimc.ir.values import layer_in, norm_after, rescale_of
+from cimc.ir.inspection import Unrounded
+from cimc.ir.values import layer_in, norm_after
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches, patches_of
 from cimc.kernels.programming import programmed
 from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.average import Average
 from cimc.ops.base import Op
+from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
-from cimc.ops.quantizer import Quantizer
-from cimc.ops.recurrent import Recurrence
 
 CAUSES = ("weight_rounding", "input_rounding", "adc_clamping", "adc_rounding", "noise")
 SUM_EDGES = np.linspace(-2, 2, 33)  # of the histogram of partial sums, where the ADC's range ends at 1
@@ -34,39 +33,33 @@ def diagnose(graph: Graph, reference: Graph | None, batches: Sequence[Batch]) ->
     Every layer gets the input that it would without any rounding, so it is blamed for its own errors alone.
     Without `reference`, the unrounded weights are the graph's own.
     """
-    found = []
+    found, unrounded = [], _WithFloatWeights(graph, reference)
 
     def visit(node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
         if isinstance(op, Layer) and (op.source or op.weight_quantizer):
-            found.append(_layer(graph, node, op, _float_filters(op, node, reference), [each[0] for each in args]))
-        if isinstance(op, Recurrence):
-            nodes = graph.loop(node)[1:]
-            body = [lambda x, step=step: _unrounded(graph, reference, step, (x,)) for step in nodes]
-            return [op(body, *each[1:]) for each in args]
-        return [_unrounded(graph, reference, node, each) for each in args]
+            found.append(_layer(graph, node, op, unrounded.filters(node, op), [arguments[0] for arguments in args]))
+        return unrounded.visit(node, op, args)
 
     graph.run_nodes(batches, visit)
-    return sorted(found, key=lambda each: -each["total"])
+    return sorted(found, key=lambda record: -record["total"])
 
 
-def _float_filters(layer: Layer, node: fx.Node, reference: Graph | None) -> Tensor:
-    original = layer_in(reference, node, layer) if reference else None
-    return layer.as_filters((original or layer).weight)
+class _WithFloatWeights(Unrounded):
+    def __init__(self, graph: Graph, reference: Graph | None) -> None:
+        super().__init__(graph)
+        self.reference = reference
 
+    def filters(self, node: fx.Node, layer: Layer) -> Tensor:
+        original = layer_in(self.reference, node, layer) if self.reference else None
+        return layer.as_filters((original or layer).weight)
 
-def _unrounded(graph: Graph, reference: Graph | None, node: fx.Node, args: tuple[Any, ...]) -> Any:
-    op, rescale = graph.op(node), rescale_of(graph, node)
-    if isinstance(op, Layer):
-        x = op.product(args[0], _float_filters(op, node, reference), op.bias)
-    elif rescale or isinstance(op, Quantizer):
-        x = args[0]
-    else:
-        return op.in_float(*args) if isinstance(op, Average) else op(*args)
-    x = rescale.norm.normalized(x) if rescale and rescale.norm else x
-    quantizer = rescale.quantizer if rescale else op
-    if isinstance(quantizer, Quantizer):
-        return quantizer.scaled(x.relu() if quantizer.rectified else x)
-    return x
+    def normalized(self, norm: BatchNorm, x: Tensor) -> Tensor:
+        """The graph's own statistics have been corrected for the chip, and do not suit the float weights."""
+        original = getattr(self.reference.ops, self.graph.key_of(norm), None) if self.reference else None
+        return (original if isinstance(original, BatchNorm) else norm).normalized(x)
+
+    def product(self, node: fx.Node, layer: Layer, x: Tensor) -> Tensor:
+        return layer.product(x, self.filters(node, layer), layer.bias)
 
 
 def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: list[Tensor]) -> dict[str, Any]:
@@ -112,10 +105,10 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
     total = float(np.hypot(size(stages[min(len(order), len(stages) - 1)] - stages[0]), errors["noise"]))
     return {
         "name": layer.name,
+        "key": str(node.target),
         "total": total,
         **errors,
         "cause": cause,
-        "advice": _advice(layer, cause, graph),
         **record,
     }
 
@@ -130,7 +123,9 @@ def _on_chip(layer: ArrayLayer, arrays: Arrays, sample: Patches, rng: np.random.
         (arrays, product.QUIET),
         (programmed(arrays, layer.rows, rng), ReadNoise.drawn(target.noise.read, rng)),
     )
-    return [product.weighted(chip, sample, units, noise, torch.get_num_threads()) for chip, noise in chips]
+    share = layer.share_of_zero_points()
+    offset = 0 if share is None else share.float().cpu().numpy()
+    return [product.weighted(chip, sample, units, noise, torch.get_num_threads()) + offset for chip, noise in chips]
 
 
 def _histogram(arrays: Arrays, sample: Patches) -> list[float]:
@@ -141,23 +136,3 @@ def _histogram(arrays: Arrays, sample: Patches) -> list[float]:
     for tile in arrays.tiles:
         sums[:, :, tile.part, tile.column_slice] *= tile.adc_level / adc.divisor / max(map(abs, adc.codes))
     return (np.histogram(sums.clip(SUM_EDGES[0], SUM_EDGES[-1]), SUM_EDGES)[0] / sums.size).round(5).tolist()
-
-
-def _advice(layer: Layer, cause: str, graph: Graph) -> str:
-    if cause in ("weight_rounding", "input_rounding"):
-        name, quantizer = (
-            ("weight_bits", layer.weight_quantizer) if cause == "weight_rounding" else ("input_bits", layer.source)
-        )
-        if quantizer and quantizer.bits < getattr(graph.target.precision, name).max:
-            return f"--layers with {name} = {quantizer.bits + 1}"
-        return f"cimc train, or --digital {layer.name}"
-    if cause == "noise":
-        half = -(-layer.blocks(graph.analog_target())[0].rows // 2)
-        return f"--layers with tile_rows = {half}, for more copies; or eval --calibrate-chip"
-    if layer.pins.adc_level or layer.pins.dac_level:
-        return f"unpin its gains, or pin a {'lower' if cause == 'adc_clamping' else 'higher'} adc_level"
-    return (
-        "compile with --data like this, or raise adc.bits"
-        if cause == "adc_clamping"
-        else "cimc train, or raise adc.bits"
-    )

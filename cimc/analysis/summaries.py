@@ -44,6 +44,8 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "chips": -(-arrays // analog.array.per_chip) if analog else 0,
         "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
         "cost": total,
+        "search": provenance.findings.get("budget"),
+        "distance": None if provenance.trained else provenance.findings.get("distance"),
         "passes": [step.name for step in provenance.pipeline.passes],
         "notes": list(provenance.notes),
     }
@@ -81,6 +83,7 @@ def _layer(layer: Layer) -> dict[str, Any]:
         "tiles": rectangles,
         "copies": min((tile.copies for tile in tiles), default=0),
         "column_copies": layer.weight_quantizer.column_copies if layer.weight_quantizer and tiles else 0,
+        "centred": layer.plan.centred,
         "array_use": used / (cells * max(rectangles, 1)),
         "weights": layer.weight.numel(),
         "macs": layer.macs,

@@ -16,6 +16,7 @@ from cimc.ir.graph import Stage
 from cimc.ir.lineage import extend_lineage, weights_name
 from cimc.ir.model import CompiledModel, check_compiled, evaluating
 from cimc.ir.model_files import read_model_files, write_model_files
+from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.storage import measurements
 from cimc.storage.folders import replacing
@@ -180,6 +181,8 @@ def _check_exportable(model: CompiledModel) -> None:
     for _, layer in graph.calls(Layer):
         for name, quantizer in (("input_bits", layer.source), ("weight_bits", layer.weight_quantizer)):
             limit = getattr(graph.target.precision, name).max
+            if name == "input_bits" and isinstance(layer, ArrayLayer) and layer.centres:
+                limit -= 1  # for the sign
             if quantizer and quantizer.bits > limit:
                 raise CimcError(
                     f"{layer.name} has {name} = {quantizer.bits}, and {graph.target.name} takes at most {limit}",

@@ -1,8 +1,9 @@
 """From a module to a compiled model."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -21,17 +22,17 @@ from cimc.data.batches import (
     Data,
     Labelled,
     batch_size,
-    calibration_batches,
     first_of,
     items_of,
     pieces,
     split_call,
 )
+from cimc.data.calibration_sample import CalibrationSample
 from cimc.data.checks import check_folder_classes, check_sample, input_statistics
 from cimc.data.dataset import Dataset
 from cimc.data.samples import has_independent_rows
 from cimc.emit.expressible import check_expressible
-from cimc.errors import CimcError, suggest
+from cimc.errors import CimcError, CimcWarning, suggest
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
 from cimc.ir.graph import Graph
@@ -41,6 +42,7 @@ from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.layer import Layer
 from cimc.passes.rewrite.canonicalize import Canonicalize
 from cimc.passes.standard import PassOptions, standard_passes
+from cimc.pipeline.contexts import context_for, distance_from_float
 from cimc.pipeline.manager import Observer, compiling, run_passes
 from cimc.pipeline.observers import Dumper, History, Printer
 from cimc.pipeline.passes import Context, Pass, Pipeline
@@ -88,13 +90,18 @@ def compile(
         input_bits: The same for their inputs.
         digital: Names or patterns of layers to keep on the host, in float.
         layers: Pins for single layers: a TOML file, or a dict such as `{"conv*": {"input_bits": 6}}`.
-        threshold: The gradient variance ratio (LGVR) from which a layer gets the target's high widths; 1 by default.
+        threshold: The gradient variance ratio (LGVR) from which a layer gets the target's high widths, and
+            keeps them. By default it is 1, and the search may widen layers further.
         widest_last: Whether the last layer gets the greatest widths, as the first does; true by default.
         quantize_outputs: Put a quantizer after every layer, also before adds and outputs.
-        budget: A limit to choose the widths for: "arrays=40", or "energy=2.5uJ" a sample.
+        budget: One limit or a list of them: "arrays=40", "energy=2.5uJ" a sample, or "loss=1" in points against float.
+            Without any, the mapping takes at most 10% more arrays than the plain one, and 1.5 times its energy;
+            up to 3 times where that buys points of accuracy.
+        copies: False gives the plain mapping: no column copies and, without a budget, the widths that LGVR plans.
         pack: Let small tiles share arrays.
         smooth: Move outlier channels from inputs into weights where that helps; true by default.
         reconstruct: Refit the weights on `data`, under the chip's noise and rounding; true by default.
+        quick: Leave out the slow pass `refine`, for a first look.
         gains: How to calibrate the DAC and ADC gains: "least-error", the default, or "maximum".
 
     Returns:
@@ -134,37 +141,44 @@ def compile(
         independent = has_independent_rows(captured.graph, captured.signature.inputs, captured.example)
         captured = replace(captured, signature=captured.signature.model_copy(update={"independent_rows": independent}))
         torch.default_generator.manual_seed(seed)  # whatever the data's loader has drawn
-        sample = _guess(captured, provenance, track) if data is None else calibration_batches(data, captured.signature)
-        if data is not None and not new_task:
-            check_folder_classes(captured.graph, captured.signature, data)
-            check_sample(captured.graph, captured.signature, sample, provenance.preprocessing.normalization, {})
-        provenance.input_statistics = {} if data is None else input_statistics(captured.signature, sample)
-        batches = [tuple(each.cpu().clone() for each in batch) for batch, _ in sample]
+        if data is None:
+            guess = _guess(captured, provenance, track)
+            sample = CalibrationSample(guess, guess)
+        else:
+            sample = CalibrationSample.drawn(data, captured.signature)
+            provenance.input_statistics = input_statistics(captured.signature, sample.batches)
+            if not new_task:
+                check_folder_classes(captured.graph, captured.signature, data)
+                check_sample(
+                    captured.graph, captured.signature, sample.batches, provenance.preprocessing.normalization, {}
+                )
         graph, reference = captured.graph, _float_model_of(captured)
-        context = Context(
-            example=captured.example,
-            batches=batches,
-            labels=[None if labels is None else labels.cpu() for _, labels in sample],
-            float_model=lambda: copy.deepcopy(reference()),
-            guessed=data is None,
-            refusal=backend.refusal,
-            notes=captured.notes,
-            track=track,
-        )
+        settings = {"guessed": data is None, "refusal": backend.refusal, "notes": captured.notes, "track": track}
+        context = context_for(pipeline, sample, captured.example, reference, graph.device, **settings)
         for observer in watching:
             observer.after("capture", graph, context)
         chosen = pipeline[: names.index(stop_after)] if stop_after else list(pipeline)
         run_passes(graph, track(chosen, "passes", len(chosen)), context, watching)
         if not stop_after:
-            provenance.diagnosis = diagnose(graph, reference(), batches[:1])
+            provenance.diagnosis = diagnose(graph, reference(), context.batches[:1])
+        if not stop_after and data is not None:
+            _record_distance(graph, context)
         refused = {
             layer.name: why for layer in graph.every(Layer) if layer.plan.reason and (why := backend.refusal(layer))
         }
         provenance.pipeline = StoredPipeline(passes=tuple(step.stored() for step in chosen), seed=seed, refused=refused)
-        provenance.notes, provenance.passes = context.notes, history.texts
+        provenance.notes, provenance.findings, provenance.passes = context.notes, context.findings, history.texts
         model = CompiledModel(graph, reference(), captured.signature, provenance)
     model.backend, model.passes = backend, chosen
     return _in_the_modes_of(module, model)
+
+
+def _record_distance(graph: Graph, context: Context) -> None:
+    distance = distance_from_float(graph, context)
+    context.findings["distance"] = asdict(distance) | {"held_out": bool(context.held_out)}
+    if distance.is_far:
+        message = "the compiled model is far from float; see cimc diff, a larger --budget, or cimc train"
+        warnings.warn(message, CimcWarning, stacklevel=3)
 
 
 def _float_model_of(captured: Capture) -> Callable[[], Graph]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cimc.analysis.diagnosis import diagnose
 from cimc.api import engines
+from cimc.api.tips import add_tips
 from cimc.data.batches import Data, Labelled, batch_size, batches_of, calibration_batches, first_of
 from cimc.data.checks import check_folder_classes
 from cimc.data.dataset import Dataset
@@ -103,24 +104,28 @@ def evaluate(
     }
 
 
-def diff(model: CompiledModel, data: Data) -> list[dict[str, Any]]:
+def diff(model: CompiledModel, data: Data, track: Track = silently) -> list[dict[str, Any]]:
     """Show where a compiled model loses accuracy against float, layer by layer.
 
     Args:
         model: What `cimc.compile` or `cimc.load` returned.
         data: What `cimc.read_data` returned, or an iterable of batches. A random sample is used, and no labels.
+        track: Wraps long loops, to show progress.
 
     Returns:
-        A dict for each quantized layer, worst first, with its `name`, its `total` error, the error from each cause,
-        and as `advice` the option that would help. An error is a root mean square, as a share of the spread of the
-        layer's output.
+        A dict for each quantized layer, worst first, with its `name`, its `total` error and the error from each
+        cause. An error is a root mean square, as a share of the spread of the layer's output. Where a change was tried
+        and helped, `tip` has its `pins`, its `gain` as a share of the harm to the output, and its cost in `arrays` and
+        `energy_pj`; `advice` says the same in words.
     """
     check_compiled(model, "cimc.diff")
     with own_randomness(0), evaluating(model):
-        batches = sample_of(model, data)[:2]
+        batches = sample_of(model, data)[:4]
         engines.check_inputs(model, batches[0])
         # Training moves the weights on purpose, so a trained layer is compared with its own unrounded ones.
-        return diagnose(model.graph, None if model.provenance.trained else model.reference, batches)
+        records = diagnose(model.graph, None if model.provenance.trained else model.reference, batches[:2])
+        add_tips(model, records, batches, track)
+    return records
 
 
 class Scorer:

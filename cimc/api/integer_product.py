@@ -38,7 +38,7 @@ def mvm(
     blocks = blocks_of(rows, columns, 1, chip)
     if 2 * chip.largest_accumulator(input_bits, signed, weight_bits) * (blocks[-1].row_tile + 1) >= 2**31:
         raise CimcError(f"at these widths, {rows} rows could overflow a 32-bit accumulator", "use narrower widths")
-    tiles = tiles_of(blocks, weight_bits, chip, lambda cell, block: (dac, adc))
+    tiles = tiles_of(blocks, weight_bits, chip, lambda cell, block: (dac, adc, 1))
     arrays = Arrays(chip, input_bits, signed, tiles, [cells[tile.cell][weights_of(tile.block, rows)] for tile in tiles])
     patches = patches_of(inputs.astype(code_type(input_bits, signed), copy=False), Window())
     return torch.from_numpy(product.accumulated(arrays, patches, product.QUIET, torch.get_num_threads())).long()

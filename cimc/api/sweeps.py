@@ -10,12 +10,14 @@ from typing import Any
 from cimc import limits
 from cimc.analysis.summaries import summary
 from cimc.api.evaluation import evaluate
+from cimc.backends.registry import laid_over
 from cimc.data.batches import Data
 from cimc.data.splits import set_aside
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, Target, target_from
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel, check_compiled
+from cimc.kernels.devices import check_age
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.ops.rescale import Rescale
@@ -122,18 +124,24 @@ def _move_to(graph: Graph, target: Target) -> None:
     for _, layer in graph.calls(ArrayLayer):
         if layer.gains:
             del graph.ops[graph.key_of(layer.gains)]
-        layer.target, layer.gains = target, None
+        layer.target, layer.gains, layer.centres = target, None, ()
         if (old.array, old.encoding) != (target.array, target.encoding):
             layer.tile_map = None
 
 
 def _changed(target: Target, point: Mapping[str, Any]) -> Target:
-    values = target.model_dump(mode="json")
+    values, changes = target.model_dump(mode="json"), dict[str, Any]()
     for field, value in point.items():
         if field.partition(".")[0] in AnalogTarget.model_fields.keys() - values.keys():
             raise CimcError(
                 f"{target.name} has no arrays, and so no {field}", "vary its precision, or compile for a chip"
             )
         value = [value] if field.endswith(".levels") and isinstance(value, int) else value
-        values = merged(values, nested(field, value))
-    return target_from(values, "--vary")
+        changes = merged(changes, nested(field, value))
+    changed = target_from(laid_over(values, changes), "--vary")
+    if "device.age" in point and isinstance(changed, AnalogTarget) and isinstance(target, AnalogTarget):
+        check_age(
+            changed.model_copy(update={"device": changed.device.model_copy(update={"age": target.device.age})}),
+            changed.device.age,
+        )
+    return changed

@@ -46,13 +46,13 @@ def bench(
 
 
 def _compiled(module: nn.Module, x: Tensor, target: TargetLike) -> tuple[CompiledModel, Tensor]:
-    """A lone layer gets inputs of the target's low width, without a sign."""
+    """With the plain mapping, as the peers have. A lone layer gets unsigned inputs of the target's low width."""
     if any(module.children()):
         module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return compiler.compile(module, target, data=[x[: 2**19 // x[0].numel()]]), x
+        return compiler.compile(module, target, data=[x[: 2**19 // x[0].numel()]], copies=False), x
     precision, x = find_backend(target).target.precision, x.relu()
     widths = {"*": {"input_bits": precision.input_bits.low, "weight_bits": precision.weight_bits.low}}
-    return compiler.compile(module, target, data=[x], layers=widths, reconstruct=False, smooth=False), x
+    return compiler.compile(module, target, data=[x], layers=widths, copies=False, reconstruct=False, smooth=False), x
 
 
 def _timed(works: dict[str, Work], repeats: int, device: torch.device) -> dict[str, float]:

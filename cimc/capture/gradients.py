@@ -9,6 +9,7 @@ from torch import fx
 from cimc.capture.markers import NO_GRADIENT, WITH_GRADIENT
 from cimc.ir.graph import Graph
 from cimc.ir.operators import aten, base_name
+from cimc.ir.rewriter import Rewriter
 from cimc.ir.subgraphs import CustomGradient, steps_of
 from cimc.ops.base import Op
 from cimc.ops.training_paths import Refusal, StopGradient
@@ -31,7 +32,7 @@ def extract_backwards(graph: Graph) -> None:
         used = [*(source for step in backward for source in step.all_input_nodes), *gradients]
         read = [source for source in dict.fromkeys(used) if source not in inside]
         op = CustomGradient(name, steps_of([*incoming, *read], backward, gradients), len(results))
-        graph.replace(node, graph.call(op, (*results, *inputs, *read), node))
+        Rewriter(graph).redirect(node, Rewriter(graph).call(op, *results, *inputs, *read, before=node))
     graph.prune()
 
 
@@ -50,8 +51,8 @@ def mark_stops(graph: Graph) -> None:
         if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
         if node.target is aten.detach.default and node in varying and _cuts_off_weights(graph, node, reached):
-            stop = graph.call(StopGradient(node.meta["origin"]), node.args, node, "stop")
-            graph.replace(node, stop)
+            stop = Rewriter(graph).call(StopGradient(node.meta["origin"]), *node.args, before=node, role="stop")
+            Rewriter(graph).redirect(node, stop)
             varying.add(stop)
 
 
@@ -103,7 +104,7 @@ def refuse_training(graph: Graph, notes: list[str], cause: str, hint: str, forwa
 def put_on_output(graph: Graph, result: fx.Node, op: Op, *others: fx.Node) -> None:
     """Pass one of the graph's results through an op, which may read other nodes too."""
     output = graph.fx.output_node()
-    output.replace_input_with(result, graph.call(op, (result, *others), output, op.kind))
+    output.replace_input_with(result, Rewriter(graph).call(op, result, *others, before=output, role=op.kind))
 
 
 def check_trainable(graph: Graph) -> None:

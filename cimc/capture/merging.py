@@ -19,6 +19,7 @@ from cimc.capture.constants import Constants
 from cimc.capture.markers import BATCH_NORM, DROPOUT
 from cimc.ir.graph import Graph, first_input
 from cimc.ir.operators import name_of
+from cimc.ir.rewriter import Rewriter
 from cimc.ir.subgraphs import TrainingOnly, steps_of
 from cimc.ops.training_paths import ByMode
 
@@ -46,7 +47,9 @@ class Merge:
             return in_training
         if (in_eval, in_training) not in self._choices:
             op = ByMode(in_training.meta.get("origin", ""))
-            self._choices[in_eval, in_training] = self.graph.call(op, (in_eval, in_training), before, "by_mode")
+            self._choices[in_eval, in_training] = Rewriter(self.graph).call(
+                op, in_eval, in_training, before=before, role="by_mode"
+            )
         return self._choices[in_eval, in_training]
 
     def finish(self) -> None:
@@ -130,7 +133,9 @@ class Merge:
 
     def _copy(self, node: fx.Node, before: fx.Node) -> None:
         if node.op == "call_module":
-            copied = self.graph.call(self.training.op(node), map_arg(node.args, self._merged.__getitem__), before)
+            copied = Rewriter(self.graph).call(
+                self.training.op(node), *map_arg(node.args, self._merged.__getitem__), before=before
+            )
         else:
             with self.graph.fx.inserting_before(before):
                 copied = self.graph.fx.node_copy(node, self._merged.__getitem__)
@@ -156,7 +161,7 @@ class Merge:
         inputs = [source for source in dict.fromkeys(sources) if source not in inside]
         results = [node for node in run if not inside.issuperset(node.users)]
         op = TrainingOnly(run[-1].meta.get("origin", ""), steps_of(inputs, run, results))
-        call = graph.call(op, tuple(inputs), run[0], "training")
+        call = Rewriter(graph).call(op, *inputs, before=run[0], role="training")
         for index, node in enumerate(results):
             with graph.fx.inserting_before(run[0]):
                 node.replace_all_uses_with(graph.fx.call_function(operator.getitem, (call, index)))

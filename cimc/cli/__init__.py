@@ -43,6 +43,7 @@ _TAKING_SEVERAL = (
     "--chip-data",
     "--calibration",
     "--vary",
+    "--budget",
     "--cases",
 )
 

@@ -41,15 +41,20 @@ def compile_command(
     digital: Annotated[list[str] | None, Option(help="Layers to keep on the host in float; names or patterns.")] = None,
     layers: Annotated[Path | None, Option(help="A TOML file that pins widths, gains or placement.")] = None,
     budget: Annotated[
-        str | None, Option(help="Choose widths for a limit: arrays=40, or energy=2.5uJ a sample.")
+        list[str] | None,
+        Option(help="A limit: arrays=40, energy=2.5uJ a sample, or loss=1 in points. May be repeated."),
     ] = None,
+    copies: Annotated[bool, Option(help="Spend idle cells, and up to 10% more arrays, on accuracy.")] = True,
     pack: Annotated[bool, Option("--pack", help="Let small tiles share arrays.")] = False,
-    threshold: Annotated[float, Option(help="The LGVR from which a layer gets the high widths.")] = 1.0,
+    threshold: Annotated[
+        float | None, Option(help="Keep to LGVR's widths, which are high from this ratio on.", show_default=False)
+    ] = None,
     widest_last: Annotated[bool, Option(help="Give the last layer the maximum widths.")] = True,
     quantize_outputs: Annotated[bool, Option("--quantize-outputs", help="Put a quantizer after every layer.")] = False,
     smooth: Annotated[bool, Option(help="Move outlier channels into the weights where that helps.")] = True,
     reconstruct: Annotated[bool, Option(help="Refit the weights on --data, under noise and rounding.")] = True,
     gains: Annotated[str, Option(help="How to calibrate gains: least-error or maximum.")] = "least-error",
+    quick: Annotated[bool, Option("--quick", help="Leave out the slow pass refine, for a first look.")] = False,
     dump_dir: Annotated[Path | None, Option(help="Write each pass's IR, diff and error here.")] = None,
     print_after: Annotated[list[str] | None, Option(help="Print the IR after this pass.")] = None,
     stop_after: Annotated[str | None, Option(help="Stop after this pass, and write no build.")] = None,
@@ -94,6 +99,8 @@ def compile_command(
                 widest_last=widest_last,
                 quantize_outputs=quantize_outputs,
                 budget=budget,
+                copies=copies,
+                quick=quick,
                 pack=pack,
                 smooth=smooth,
                 reconstruct=reconstruct,
@@ -135,14 +142,20 @@ def _show(summary: dict[str, Any]) -> None:
         [
             each["name"],
             each["placed"],
-            each["input_bits"] or "float",
+            f"{each['input_bits']}, centred" if each["centred"] else each["input_bits"] or "float",
             each["weight_bits"] or "float",
             f"{each['lgvr']:.2f}",
-            *([each["tiles"], each["copies"], f"{each['array_use']:.0%}"] if each["tiles"] else ["-"] * 3),
+            *(
+                [each["tiles"], f"{each['copies']} × {each['column_copies']}", f"{each['array_use']:.0%}"]
+                if each["tiles"]
+                else ["-"] * 3
+            ),
         ]
         for each in layers
     ]
-    show_table(["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies", "array use"], rows)
+    show_table(
+        ["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies, rows × columns", "array use"], rows
+    )
     placed = sum(each["placed"] == "array" for each in layers)
     chips = summary["chips"]
     use = ""
@@ -152,6 +165,8 @@ def _show(summary: dict[str, Any]) -> None:
     print(f"\n{summary['model']} on {summary['target']}: {placed} of {len(layers)} layers on arrays{use}")
     if costs := cost_lines(summary["cost"]):
         print("estimates for one sample: " + ", ".join(f"{name} {text}" for name, text in costs.items()))
+    if search := summary["search"]:
+        print(_search_line(search["plain"], search["chosen"]))
     by_reason: dict[str, list[str]] = {}
     for each in (*layers, *summary["host_products"]):
         by_reason.setdefault(each["reason"], []).append(each["name"])
@@ -164,3 +179,23 @@ def _show(summary: dict[str, Any]) -> None:
         print(f"note: {note}")
     print("time: " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in summary["seconds"].items()))
     print(f"wrote {summary['build']}: {', '.join(summary['files'])}")
+    if distance := summary["distance"]:
+        _show_distance(distance)
+
+
+def _search_line(plain: dict[str, float], chosen: dict[str, float]) -> str:
+    spent = f"{chosen['tiles']:.0f} tiles for {plain['tiles']:.0f}"
+    if "energy_pj" in plain:
+        spent += f" and {chosen['energy_pj'] / plain['energy_pj'] - 1:+.0%} energy"
+    harm = chosen["harm"] / plain["harm"] - 1 if plain["harm"] else 0
+    return f"against the plain mapping: {spent}, for an estimated {harm:+.0%} harm to the output"
+
+
+def _show_distance(distance: dict[str, Any]) -> None:
+    samples = f"{distance['samples']} samples " + (
+        "that were held out" if distance["held_out"] else "of the calibration"
+    )
+    line = f"on noisy chips, over {samples}: the output is {distance['relative_error']:.1%} from float"
+    if (agreement := distance["agreement"]) is not None:
+        line += f", and {agreement:.1%} of the answers are float's"
+    print(line)

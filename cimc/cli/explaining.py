@@ -1,5 +1,6 @@
 """`cimc diff`, `cimc sweep`, `cimc report` and `cimc verify`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -14,20 +15,34 @@ from cimc.storage.formats import write_table
 Data = Annotated[list[Path], Option(help="One or more files or folders.")]
 
 
-def diff_command(build: Build, data: Data, as_json: Json = False) -> None:
-    """Show where accuracy is lost, layer by layer, worst first."""
+def diff_command(
+    build: Build,
+    data: Data,
+    write_layers: Annotated[Path | None, Option(help="Write the tips as a file for cimc compile --layers.")] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Show where accuracy is lost, layer by layer, worst first, with tips that were tried and helped."""
     import cimc
     from cimc.analysis.diagnosis import CAUSES
+    from cimc.api import tips
 
-    with working():
+    path = write_layers and _output_file(write_layers, write_layers, tips.MARK.encode(), force)
+    with working() as track:
         model = cimc.load(build)
-        layers = cimc.diff(model, cimc.read_data(model, *data))
+        layers = cimc.diff(model, cimc.read_data(model, *data), track)
+    if path:
+        write_file(path, tips.layers_file(model, layers))
     if as_json:
         show_json({"layers": layers})
         return
     rows = [[each["name"], *(f"{each[key]:.1%}" for key in ("total", *CAUSES)), each["advice"]] for each in layers]
-    show_table(["layer", "total", "weights", "inputs", "ADC clamps", "ADC rounds", "noise", "try"], rows)
+    show_table(["layer", "total", "weights", "inputs", "ADC clamps", "ADC rounds", "noise", "tip"], rows)
     print("\nEach figure is an error's root mean square, as a share of the spread of the layer's output.")
+    if not any(layer["tip"] for layer in layers):
+        print("No change to one of the worst layers helped clearly: try cimc train, or a larger --budget.")
+    if path:
+        print(f"wrote {path}; compile again with --layers {shlex.quote(str(write_layers))}")
 
 
 def sweep_command(
@@ -76,10 +91,11 @@ def sweep_command(
             row["arrays"],
             f"{row.get('energy_pj', 0) / 1e6:.4g}",
             f"{row.get('latency_ns', 0) / 1e3:.4g}",
+            "as built" if row["as_built"] else "",
         ]
         for row in rows
     ]
-    show_table([*fields, "noise-free", "with noise", "arrays", "energy, µJ", "latency, µs"], cells)
+    show_table([*fields, "noise-free", "with noise", "arrays", "energy, µJ", "latency, µs", ""], cells)
     print(f"\nfloat: {score_text(rows[0]['metric'], rows[0]['float'])}; wrote {table} and {plot}")
     if not calibration:
         print("Some of --data was set aside to calibrate on, and all scores are on the rest.")

@@ -106,7 +106,12 @@ def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
     It is the same however an iterable orders, batches and pads its samples: sequences lose their padding, and those
     of one length share batches.
     """
-    specs, cost = signature.inputs, calibration_cost(signature)
+    return in_batches(drawn_parts(data, signature, calibration_cost(signature)), signature)
+
+
+def drawn_parts(data: Data, signature: Signature, cost: Callable[[Part], float]) -> list[Part]:
+    """Random samples in a random order, until their costs reach 1. Batches that cannot be taken apart stay whole."""
+    specs = signature.inputs
     if isinstance(data, Dataset):
         order = torch.randperm(len(data)).numpy()[:_CALIBRATION_SAMPLES]
         if 0 not in specs[0].free:
@@ -116,19 +121,27 @@ def calibration_batches(data: Data, signature: Signature) -> list[Labelled]:
         with torch.random.fork_rng([]):  # a DataLoader draws random numbers, and a list does not
             chosen = drawn(parts_of(_bounded(data, signature), signature), cost, torch.initial_seed())
     first_of(chosen)  # refuses empty data
+    return chosen
+
+
+def in_batches(parts: Sequence[Part], signature: Signature, most: int = _CALIBRATION_BATCH) -> list[Labelled]:
     if is_divisible(signature):
-        least = max(spec.free[0][0] for spec in specs)
-        chosen = rebatched(chosen, lambda sample: calibration_size(sample, signature), least)
-    return [(part.inputs, part.labels) for part in chosen]
+        least = max(spec.free[0][0] for spec in signature.inputs)
+        parts = rebatched(parts, lambda sample: min(most, calibration_size(sample, signature)), least)
+    return [(part.inputs, part.labels) for part in parts]
 
 
-def calibration_cost(signature: Signature) -> Callable[[Part], float]:
-    """The share of calibration's samples, memory or time that a part takes, whichever is greatest."""
+def calibration_cost(signature: Signature, room: float = 1) -> Callable[[Part], float]:
+    """The share of calibration's samples, memory or time that a part takes, whichever is greatest.
+
+    `room` multiplies the memory and the time.
+    """
 
     def cost(part: Part) -> float:
         samples = len(part.inputs[0]) if part.inputs[0].ndim else 1
         memory = _part_elements(part) / _CALIBRATION_ELEMENTS
-        return max(samples / _CALIBRATION_SAMPLES, memory, _part_macs(part, signature) / _CALIBRATION_MACS)
+        time = _part_macs(part, signature) / _CALIBRATION_MACS
+        return max(samples / _CALIBRATION_SAMPLES, memory / room, time / room)
 
     return cost
 

@@ -69,11 +69,14 @@ class _ChipWriter(OnnxWriter):
         for tile in arrays.tiles:
             tables[:, tile.part, tile.column_slice] = [[tile.dac_level], [tile.adc_level], [tile.copies]]
         tables = tables.reshape(3, -1, planes, groups, width).swapaxes(2, 3).reshape(3, -1, groups, 1, planes * width)
+        inputs, zero_points = [codes, cells, *tables], layer.zero_points()
+        if zero_points is not None:
+            inputs.append(zero_points.int().cpu().numpy())
         return self._call(
             "Conv" if layer.rank else "Linear",
             layer,
-            bodies.PRODUCT_INPUTS,
-            (codes, cells, *tables),
+            bodies.PRODUCT_INPUTS[: len(inputs)],
+            tuple(inputs),
             lambda body: bodies.product(body, layer_record(self.graph, layer), layer.target, arrays.tiles),
         )
 

@@ -15,7 +15,7 @@ from cimc.runtime.program import LayerRecord
 
 QUANTIZE_INPUTS = ["x", "step", "low", "high"]
 RESCALE_INPUTS = ["acc", "multiplier", "offset", "shift", "low", "high"]
-PRODUCT_INPUTS = ["codes", "cells", "dac_level", "adc_level", "copies"]
+PRODUCT_INPUTS = ["codes", "cells", "dac_level", "adc_level", "copies", "zero_points"]  # the last only if centred
 
 
 def quantize(op: Builder) -> str:
@@ -51,6 +51,8 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     dac_levels = {tile.dac_level for tile in tiles}
     heights = list({tile.block.row_tile: min(tile.block.rows, layer.rows) for tile in tiles}.values())
     codes, index, positions = _addressed(op, layer.window, layer.rows // math.prod(layer.window.kernel) * groups)
+    if layer.zero_points:
+        codes = op.Sub(codes, "zero_points")
     # A DAC level that never meets the pulse limit only scales the sums, so all such levels share one product.
     limited = sorted(level for level in dac_levels if target.dac.limits(level))
     sums = None

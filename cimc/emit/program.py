@@ -38,6 +38,8 @@ def program_of(model: CompiledModel) -> Program:
         add_rescale(layer.rescale, layer.integers())
         if (name := layers[key].input_factors) and (factors := layer.source.smoothing()) is not None:
             tensors[name] = factors.flatten().cpu().numpy()
+        if (name := layers[key].zero_points) and (zero_points := layer.zero_points()) is not None:
+            tensors[name] = zero_points.int().cpu().numpy()
         cells_of = dict(zip(programmed.tiles, programmed.cells, strict=True))
         for rectangle in layer.rectangles():
             index, row, column = rectangle.place or (0, 0, 0)
@@ -92,12 +94,13 @@ def layer_record(graph: Graph, layer: ArrayLayer) -> LayerRecord:
         window=layer.window,
         rows=layer.rows,
         columns=layer.columns,
-        input_bits=source.bits,
-        signed=source.signed,
+        input_bits=layer.drive[0],
+        signed=layer.drive[1],
         weight_bits=layer.weight_quantizer.bits,
         column_copies=layer.weight_quantizer.column_copies,
         input_step=source.step().item(),
         input_factors=f"{graph.key_of(source)}.factors" if scales_input else None,
+        zero_points=f"{graph.key_of(layer)}.zero_points" if layer.centres else None,
         rescale=graph.key_of(layer.rescale) if layer.rescale else "",
     )
 

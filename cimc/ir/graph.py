@@ -209,20 +209,6 @@ class Graph(nn.Module):
             self.tensors.register_buffer(key, tensor)
         return key
 
-    def call(self, op: Op, args: tuple[Any, ...], before: fx.Node, role: str = "") -> fx.Node:
-        """Add an op, and a node that calls it."""
-        key = self.add_op(op, role)
-        with self.fx.inserting_before(before):
-            node = self.fx.create_node("call_module", key, args, name=key)
-        node.meta["origin"] = op.name
-        return node
-
-    def replace(self, old: fx.Node, new: fx.Node) -> None:
-        """Give `new` the place of `old`, whose op stays in the graph's keeping."""
-        old.replace_all_uses_with(new)
-        new.meta = old.meta | new.meta
-        self.fx.erase_node(old)
-
     def take_values_of(self, other: "Graph") -> bool:
         """Become what `other` is, and keep the same ops and parameters. False, and no change, where its ops differ."""
 

@@ -1,6 +1,7 @@
 """A look inside the layers of a graph as it runs."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,9 +38,9 @@ class Inspection:
 
     @torch.no_grad()
     def run(self, batches: Sequence[Batch]) -> None:
-        self.graph.run_nodes(batches, self._visit, self.value)
+        self.graph.run_nodes(batches, self.visit, self.value)
 
-    def _visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
+    def visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
         if isinstance(op, Recurrence):
             body = [each.in_float if isinstance(each, ArrayLayer) else each for each in args[0][0]]
             return [op(body, *each[1:]) for each in args]
@@ -61,3 +62,44 @@ class Inspection:
             self.quantizer(quantizer, values)
             values = [quantizer(each) for each in values]
         return values
+
+
+class Unrounded:
+    """Runs a graph at any stage as if nothing were rounded. A subclass can watch or change what flows through it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def product(self, node: fx.Node, layer: Layer, x: Tensor) -> Tensor:
+        """A layer's result, before any BatchNorm."""
+        return layer.product(x, layer.filters(), layer.bias)
+
+    def normalized(self, norm: BatchNorm, x: Tensor) -> Tensor:
+        return norm.normalized(x)
+
+    def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        """What a quantizer would round, once it is rectified and smoothed."""
+        return x
+
+    def visit(self, node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
+        """For `Graph.run_nodes`."""
+        if isinstance(op, Recurrence):
+            body = [partial(self._value, step) for step in self.graph.loop(node)[1:]]
+            return [op(body, *arguments[1:]) for arguments in args]
+        return [self._value(node, *arguments) for arguments in args]
+
+    def _value(self, node: fx.Node, *args: Any) -> Any:
+        op, rescale = self.graph.op(node), rescale_of(self.graph, node)
+        if isinstance(op, Layer):
+            x = self.product(node, op, args[0])
+        elif rescale or isinstance(op, Quantizer):
+            x = args[0]
+        elif isinstance(op, BatchNorm):
+            return self.normalized(op, args[0])
+        else:
+            return op.in_float(*args) if isinstance(op, Average) else op(*args)
+        x = self.normalized(rescale.norm, x) if rescale and rescale.norm else x
+        quantizer = rescale.quantizer if rescale else op
+        if isinstance(quantizer, Quantizer):
+            return self.before_rounding(quantizer, quantizer.scaled(x.relu() if quantizer.rectified else x))
+        return x

@@ -50,6 +50,7 @@ def upgrade_state(state: dict[str, Any], graph: Graph, tensors: Mapping[str, Ten
         plan = layer.plan.model_dump() | {name: settings[name] for name in _PLANNED if name in settings}
         if isinstance(layer, ArrayLayer) and layer.gains:
             state["ops"][graph.key_of(layer.weight_quantizer)]["column_copies"] = plan["column_copies"] = 1
+            plan["centred"], plan["row_copies"], settings["centres"] = False, None, ()
             gains = tensors.get(f"ops.{graph.key_of(layer.gains)}.copies", layer.gains.copies)
             plan["tile_rows"] = _tile_rows(layer, gains.shape[1])
             blocks = blocks_of(*_geometry(layer), layer.target, plan["tile_rows"])

@@ -70,6 +70,7 @@ class CompiledModel(nn.Module):
         if ranks.count() > 1:
             ranks.follow_leader(list(self.graph.state_dict().values()))
             self._adopt_settings_of_rank_0()
+            self.provenance.findings = ranks.gathered(self.provenance.findings)[0]
 
     def _adopt_settings_of_rank_0(self) -> None:
         modes = {module: module.training for module in self.modules()}

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from pydantic import NonNegativeInt, TypeAdapter
 from torch import fx
 
 from cimc.ir.operators import name_of
 
+_SHAPE = TypeAdapter(tuple[NonNegativeInt, ...])
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -36,7 +38,7 @@ def graph_of(records: Iterable[dict[str, Any]], lookup: Callable[[str], Callable
         node = graph.create_node(saved["op"], called, tuple(_decoded(saved["args"], nodes)), kwargs, saved["name"])
         node.meta["origin"] = saved["origin"]
         if saved["shape"] is not None:
-            node.meta.update(shape=tuple(saved["shape"]), dtype=_decoded(saved["dtype"], nodes))
+            node.meta.update(shape=_SHAPE.validate_python(saved["shape"]), dtype=_decoded(saved["dtype"], nodes))
         nodes[saved["name"]] = node
     return graph
 

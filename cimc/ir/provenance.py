@@ -39,6 +39,7 @@ class Provenance(BaseModel):
     pipeline: StoredPipeline = StoredPipeline()
     passes: dict[str, str] = {}  # those that ran, each with the IR that it left
     diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
+    findings: dict[str, dict[str, Any]] = {}  # of the compile: what the search bought, and the distance from float
     trained: bool = False
     # The names of the weights that it descends from, oldest first. A build's own weights are the last.
     lineage: list[str] = []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import entry_points
 
 import numpy as np
@@ -110,6 +110,7 @@ def physical_cells(
 
 
 @cache
+@lru_cache(maxsize=64)
 def cell_error(target: AnalogTarget) -> float:
     """The root mean square of a typical cell's error at the target's age, in cell units."""
     sigma = target.noise.programming * target.cell.largest

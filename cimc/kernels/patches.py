@@ -73,16 +73,22 @@ def code_type(bits: int, signed: bool) -> type[np.integer]:
     return np.int32 if bits > 8 else np.int8 if signed else np.uint8
 
 
-def patches_of(codes: np.ndarray, window: Window) -> Patches:
-    """The patches of channels-last codes: [batch, *space, channel], or [..., channel] for a linear layer."""
+def patches_of(codes: np.ndarray, window: Window, zero_points: np.ndarray | None = None) -> Patches:
+    """The patches of channels-last codes: [batch, *space, channel], or [..., channel] for a linear layer.
+
+    `zero_points`, one a channel and of a signed type, are taken off the codes and off the padding.
+    """
     rank = len(window.kernel)
     space = codes.shape[codes.ndim - 1 - rank : -1]
     leading = codes.shape[: codes.ndim - 1 - rank]
     padded = tuple(size + 2 * pad for size, pad in zip(space, window.padding, strict=True))
     shape = (*leading, *padded, codes.shape[-1])
-    flat = np.zeros(math.prod(shape) + SLACK, codes.dtype)
+    flat = np.zeros(math.prod(shape) + SLACK, codes.dtype if zero_points is None else zero_points.dtype)
     inside = [slice(pad, pad + size) for size, pad in zip(space, window.padding, strict=True)]
     flat[:-SLACK].reshape(shape)[(*[slice(None)] * len(leading), *inside)] = codes
+    if zero_points is not None:
+        line = np.tile(zero_points, padded[-1] if rank else 1)  # NumPy is slow on short rows
+        flat[:-SLACK].reshape(-1, len(line))[:] -= line
     bases, offsets, positions = addresses(math.prod(leading), padded, codes.shape[-1], window)
     return Patches(flat, bases, offsets, (*leading, *positions))
 

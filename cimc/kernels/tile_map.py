@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from cimc.hardware.target import AnalogTarget
+from cimc.hardware.target import MOST_COUNT, AnalogTarget
 from cimc.kernels.patches import Window
 from cimc.kernels.tiling import Block, most_copies, split_evenly
 
@@ -54,9 +54,9 @@ class TileMap:
     def of(
         cls, blocks: Sequence[Block], target: AnalogTarget, column_copies: int = 1, row_copies: int | None = None
     ) -> Self:
-        """The usual map: as many row copies as fit, and column copies in as few arrays as hold them."""
+        """The usual map: row copies as far as they fit, and column copies in as few arrays as hold them."""
         tiles = [
-            MappedTile(number, row_copies or most_copies(block, target), first, count)
+            MappedTile(number, min(row_copies or MOST_COUNT, most_copies(block, target)), first, count)
             for number, block in enumerate(blocks)
             for first, count in split_evenly(column_copies, target.array.columns // block.columns)
         ]

@@ -1,11 +1,14 @@
 """A layer on arrays: its parameters, its plan, its tile map and its mode."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from pydantic import FiniteFloat
 from torch import Tensor
 
 from cimc.errors import CimcError
@@ -53,7 +56,7 @@ class ArrayLayer(Layer):
     """The chip's arithmetic forward, and proxy gradients backward. Its `mode` says how much of the chip it computes."""
 
     kind = "array_layer"
-    trained_settings = ("plan", "tile_map")  # type: ignore[assignment]
+    trained_settings = ("plan", "tile_map", "centres")  # type: ignore[assignment]
 
     target: AnalogTarget
     source: Quantizer = field()
@@ -61,6 +64,7 @@ class ArrayLayer(Layer):
     tile_map: TileMap | None = None
     gains: Gains | None = None
     rescale: Rescale | None = None
+    centres: tuple[FiniteFloat, ...] = ()  # each input channel's mean, in real units, where the plan is `centred`
 
     def __post_init__(self) -> None:
         self.mode = Mode()
@@ -68,6 +72,21 @@ class ArrayLayer(Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"mode": replace(self.mode, chip=None)}  # nothing would take a copy off it
+
+    @property
+    def drive(self) -> tuple[int, bool]:
+        """The width of the codes that reach its arrays, and whether they are signed."""
+        return driven_codes(self.source.bits, self.source.signed, bool(self.centres))
+
+    def zero_points(self) -> Tensor | None:
+        """The code that is taken off each input channel, as a float; None where the layer is not centred.
+
+        The rescale adds their exact product with the weights, so the cells' errors meet only what is left.
+        """
+        if not self.centres:
+            return None
+        step = self.source.step().detach()
+        return (_as_tensor(self.centres, step.device) / step).round().clamp(*self.source.codes)
 
     def tiles(self) -> list[Tile]:
         """As the kernels take them: one for each block, column copy and digit."""
@@ -112,23 +131,29 @@ class ArrayLayer(Layer):
         """The layer's real value, before any BatchNorm or quantizer that folds into its rescale."""
         filters, quantizer = self.quantized_filters(), self.weight_quantizer
         if self.gains and self.mode.bit_aligned:
-            value = array_product.with_gradients(self, self.gains, x, filters)
-            return value if self.bias is None else value + self.per_channel(self.bias)
+            return array_product.with_gradients(self, self.gains, x, filters)
         sigma = quantizer.noise * quantizer.codes[1] * self.mode.noise_share
-        if self.training and sigma:
-            filters = filters + torch.randn_like(filters) * (sigma * quantizer.step_for(filters))
-        return self.product(x, filters, self.bias).float()
+        if not (self.training and sigma):
+            return self.product(x, filters, self.bias).float()
+        errors = torch.randn_like(filters) * (sigma * quantizer.step_for(filters))
+        bias: Tensor | None = self.bias
+        if (zero_points := self.zero_points()) is not None:
+            spared = self.times_constant(errors, zero_points * self.source.step().detach())
+            bias = -spared if bias is None else bias - spared
+        return self.product(x, filters + errors, bias).float()
 
     def patches(self, x: Tensor) -> Patches:
         self.check_input(x)
         source, x = self.source, x.detach().movedim(self.channel_axis, -1)
+        given = self.zero_points()
+        zero_points = None if given is None else given.cpu().numpy().astype(code_type(*self.drive))
         if not x.is_floating_point():
-            return patches_of(x.numpy(), self.window)
+            return patches_of(x.numpy(), self.window, zero_points)
         kind = code_type(source.bits, source.signed)
         codes = encoded(x.float().contiguous(), source.step().detach(), *source.codes, kind)
         if codes is None:
             raise CimcError(f"the input of {self.name} holds NaN", "check the data, and the layers before it")
-        return patches_of(codes, self.window)
+        return patches_of(codes, self.window, zero_points)
 
     @torch.no_grad()
     def weight_codes(self) -> np.ndarray:
@@ -148,7 +173,7 @@ class ArrayLayer(Layer):
         values = [
             spread(cells[tile.cell, tile.column_copy][weights_of(tile.block, self.rows)], tile.block) for tile in tiles
         ]
-        return Arrays(self.target, self.source.bits, self.source.signed, tiles, values)
+        return Arrays(self.target, *self.drive, tiles, values)
 
     def units(self, tiles: list[Tile]) -> np.ndarray:
         """float64 [part, column]: the real value of one unit of each accumulator."""
@@ -161,13 +186,28 @@ class ArrayLayer(Layer):
     def integers(self) -> IntegerRescale:
         if self.rescale is None:
             raise CimcError(f"{self.name} has no rescale yet", "run the passes through fold-gains")
-        return self.rescale.folded(torch.from_numpy(self.units(self.tiles())).to(self.weight.device), self.bias)
+        bias: Tensor | None = self.bias
+        if (share := self.share_of_zero_points()) is not None:
+            bias = share if bias is None else share + bias
+        return self.rescale.folded(torch.from_numpy(self.units(self.tiles())).to(self.weight.device), bias)
+
+    @torch.no_grad()
+    def share_of_zero_points(self) -> Tensor | None:
+        """float64 [column]: what centring takes out of the arrays' product, in real units."""
+        if (zero_points := self.zero_points()) is None:
+            return None
+        steps, filters = self.weight_quantizer.step(), self.filters()
+        codes = (filters / self.weight_quantizer.step_for(filters)).round().clamp(*self.weight_quantizer.codes)
+        return self.times_constant(codes.double(), zero_points.double()) * steps * self.source.step()
 
     def result_type(self, *inputs: ValueType) -> ValueType:
         return self.rescale.result_type() if self.rescale else Real()
 
     def check(self, *inputs: ValueType) -> Iterator[str]:
         yield from super().check(*inputs)
+        channels = self.rows // math.prod(self.window.kernel) * self.window.groups
+        if self.centres and (len(self.centres) != channels or not can_centre(self.target, self.source.signed)):
+            yield f"the centres of {self.name} do not suit its input"
         if not self.tile_map:
             return
         for fault in self.tile_map.faults(self.rows, self.columns, self.window, self.target):
@@ -185,8 +225,11 @@ class ArrayLayer(Layer):
                     yield f"a tile of {self.name} has no room for {copies} row copies"
 
     def cost(self, outputs: int) -> Cost | None:
-        sizes = [(rectangle.rows, rectangle.columns) for rectangle in self.rectangles()]
-        return cost_of_reads(self.target, outputs // self.columns, self.source.bits, self.source.signed, sizes)
+        rectangles, source = self.rectangles(), self.source
+        rows, columns = sum(each.rows for each in rectangles), sum(each.columns for each in rectangles)
+        return cost_of_reads(
+            self.target, outputs // self.columns, source.bits, source.signed, len(rectangles), rows, columns
+        )
 
     def to_onnx(self, onnx: "OnnxWriter", *inputs: str) -> str:
         if self.rescale is None:
@@ -233,14 +276,30 @@ class ArrayLayer(Layer):
         return line
 
 
+def can_centre(target: AnalogTarget, signed: bool) -> bool:
+    """Unsigned codes, where a sign costs the chip no further pulse."""
+    return not signed and target.encoding.inputs == "sign-magnitude" and target.encoding.cells == "differential"
+
+
+def driven_codes(bits: int, signed: bool, centred: bool) -> tuple[int, bool]:
+    """Centred codes need a sign, and have as many pulses as before."""
+    return (bits + 1, True) if centred else (bits, signed)
+
+
+@lru_cache(maxsize=1024)
+def _as_tensor(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """A copy to a GPU waits for it, so it is made once."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32).to(device)
+
+
 def cost_of_reads(
-    target: AnalogTarget, positions: int, input_bits: int, signed: bool, sizes: Sequence[tuple[int, int]]
+    target: AnalogTarget, positions: int, input_bits: int, signed: bool, tiles: int, rows: int, columns: int
 ) -> Cost:
-    """The cost of reading rectangles of cells, each of some rows and columns, at that many positions."""
+    """The cost of reading some tiles, which have these rows and columns together, at that many positions."""
     figures = target.cost
     pulses = positions * len(target.pulse_places(input_bits, signed))
-    conversions = positions * len(target.conversion_places(input_bits, signed)) * sum(columns for _, columns in sizes)
-    reads = pulses * len(sizes)
-    drives = pulses * sum(rows for rows, _ in sizes)
+    conversions = positions * len(target.conversion_places(input_bits, signed)) * columns
+    reads, drives = pulses * tiles, pulses * rows
     energy = conversions * figures.conversion_pj + reads * figures.array_read_pj + drives * figures.row_drive_pj
     return Cost(conversions, reads, drives, energy, pulses * figures.pulse_ns)

@@ -17,7 +17,7 @@ from cimc.kernels.tiling import diagonal, weights_of
 from cimc.ops import gpu_product
 from cimc.ops.gains import Gains
 from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals
-from cimc.ops.rescale import Rescale
+from cimc.ops.rescale import Rescale, with_gradient
 
 if TYPE_CHECKING:
     from cimc.ops.array_layer import ArrayLayer
@@ -42,17 +42,27 @@ def rescaled(layer: "ArrayLayer", rescale: Rescale, x: Tensor, as_codes: bool) -
 
 
 def with_gradients(layer: "ArrayLayer", gains: Gains, x: Tensor, filters: Tensor) -> Tensor:
-    """The chip's product of `x` and the quantized `filters` in real units, with proxy gradients."""
+    """The chip's product of `x` and the quantized `filters`, plus the bias, in real units and with proxy gradients."""
     if layer.training:
         gains.keep_in_range()
     compute, errors, residuals = _on_chip(layer, x, filters)
+    held = filters
+    bias: Tensor | None = layer.bias
     if errors is not None:  # a cell's error scales with the step, so the step's gradient feels it
-        filters = torch.addcmul(filters, errors, layer.weight_quantizer.step_for(filters))
+        held = torch.addcmul(filters, errors, layer.weight_quantizer.step_for(filters))
+    if (zero_points := layer.zero_points()) is not None:
+        # The product's gradient is that of the whole input, and the cells' errors do not meet these centres.
+        centres = zero_points * layer.source.step().detach()
+        share = with_gradient(
+            layer.times_constant(filters.detach(), centres), layer.times_constant(filters - held, centres)
+        )
+        bias = share if bias is None else bias + share
     trained = gains.log_dac.requires_grad or gains.log_adc.requires_grad
     sampled = residuals() if trained and torch.is_grad_enabled() else None
-    return ChipProduct.apply(
-        x, filters, gains.log_dac, gains.log_adc, compute, layer.product_gradients, sampled, layer.channel_axis
+    value = ChipProduct.apply(
+        x, held, gains.log_dac, gains.log_adc, compute, layer.product_gradients, sampled, layer.channel_axis
     )
+    return value if bias is None else value + layer.per_channel(bias)
 
 
 def _on_chip(
@@ -86,11 +96,18 @@ def _on_chip(
 
 
 def _on_gpu(layer: "ArrayLayer", x: Tensor) -> gpu_product.Product | None:
-    if not (layer.gains and layer.tile_map and gpu_product.takes(layer.target, layer.source.bits, x.device)):
+    if not (layer.gains and layer.tile_map and gpu_product.takes(layer.target, layer.drive[0], x.device)):
         return None
     layer.check_input(x)
     return gpu_product.Product(
-        x.float(), layer.source, layer.weight_quantizer, layer.gains, layer.window, layer.tile_map.blocks, layer.rows
+        x.float(),
+        layer.source,
+        layer.weight_quantizer,
+        layer.gains,
+        layer.window,
+        layer.tile_map.blocks,
+        layer.rows,
+        layer.zero_points(),
     )
 
 

@@ -13,7 +13,9 @@ from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.devices import cell_error
 from cimc.kernels.patches import Patches
+from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import Tile
+from cimc.ops.adc_error import adc_error, scatter_of
 from cimc.ops.array_layer import ArrayLayer
 
 GainRule = Literal["least-error", "maximum"]
@@ -43,7 +45,9 @@ def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule)
     for index, tile in enumerate(arrays.tiles):
         if tile.column_copy:  # the copies' sums are alike, so the first speaks for all
             continue
-        search = _TileSearch(arrays, index, samples, importance[tile.column_slice])
+        search = _TileSearch(
+            arrays, index, samples, importance[tile.column_slice], layer.weight_quantizer.column_copies
+        )
         dac_levels = [pins.dac_level] if pins.dac_level else list(layer.target.dac.levels)
         adc_levels = np.array([pins.adc_level] if pins.adc_level else layer.target.adc.levels)
         copies = pins.copies or room[tile.number]
@@ -60,7 +64,10 @@ def _fewer(copies: int) -> list[int]:
 
 
 class _TileSearch:
-    def __init__(self, arrays: Arrays, index: int, samples: list[Patches], importance: Tensor) -> None:
+    def __init__(
+        self, arrays: Arrays, index: int, samples: list[Patches], importance: Tensor, column_copies: int
+    ) -> None:
+        self.column_copies = column_copies
         self.arrays, self.samples, self.importance = arrays, samples, importance
         self.target: AnalogTarget = arrays.target
         tile = arrays.tiles[index]
@@ -100,27 +107,28 @@ class _TileSearch:
         codes = np.concatenate([each.matrix(slice(None), self.tile.row_slice) for each in self.samples])
         drive = np.square(codes, dtype=np.float64).sum(1).mean()
         programming = cell_error(target) ** 2 * drive / count
-        unlimited = self._adc_error(ideal, ideal)
+        pulses = pulse_table(target, self.arrays.input_bits, self.arrays.signed, None).astype(np.float32)[:, codes]
+        scatter = scatter_of(torch.from_numpy(pulses), target, self.column_copies > 1, max(copies))[..., None]
+        unlimited = self._adc_error(ideal, ideal, scatter)
         choices = []
         for dac_level in dac_levels:
-            adc_error = self._adc_error(self.sums(dac_level), ideal) if target.dac.limits(dac_level) else unlimited
+            limited = target.dac.limits(dac_level)
+            of_adc = self._adc_error(self.sums(dac_level), ideal, scatter) if limited else unlimited
             read = (target.noise.read / (dac_level * count)) ** 2 * self.places.square().sum().item()
-            error = adc_error(dac_level * count * level / target.adc.divisor) + programming + read
+            error = of_adc(dac_level * count * level / target.adc.divisor) + (programming + read) / self.column_copies
             best = np.unravel_index(error.argmin(), error.shape)
             choices.append((error[best], (dac_level, int(level[best]), int(count[best]))))
         return min(choices)[1]
 
-    def _adc_error(self, sums: Tensor, ideal: Tensor) -> Callable[[np.ndarray], np.ndarray]:
+    def _adc_error(self, sums: Tensor, ideal: Tensor, scatter: Tensor) -> Callable[[np.ndarray], np.ndarray]:
         """The mean squared error of the shift-added codes, as a function of the overall gain."""
         low, high = self.target.adc.codes
         gains = _GRID * max(-low, high) / sums.abs().max().clamp(min=1).item()
-        wanted = self.places @ ideal
         weights = self.importance / self.importance.mean().clamp(min=1e-30)
-        errors = [
-            ((self.places @ (sums * gain).round_().clamp_(low, high) / gain - wanted).square_() * weights).mean().item()
-            for gain in gains.tolist()
-        ]
-        curve = np.log(gains), np.log(np.array(errors) + 1e-12)
+        by_column = adc_error(sums.transpose(0, 1), scatter, self.places, torch.from_numpy(gains), (low, high))
+        of_limit = (self.places @ (sums - ideal)).square().mean(0)
+        errors = ((by_column.with_copies(self.column_copies) + of_limit) * weights).mean(1)
+        curve = np.log(gains), np.log(errors.numpy() + 1e-12)
         # Below the grid nothing clamps and the rounding error goes as 1/gain². Above it, more gain only does harm.
         return lambda gain: (
             np.exp(np.interp(np.log(gain), *curve))

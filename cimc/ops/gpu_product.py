@@ -110,13 +110,17 @@ class Product:
         window: Window,
         blocks: tuple[Block, ...],
         rows: int,
+        zero_points: Tensor | None,
     ) -> None:
+        self.signed = source.signed or zero_points is not None
         self.target, self.source, self.window, self.blocks = gains.target, source, window, blocks
         self.weight_bits, self.column_copies, self.copies = weights.bits, weights.column_copies, gains.copies
         self.layout = _layout(blocks, rows, weights.bits, weights.column_copies, gains.target, x.device)
         with torch.no_grad():
             self.weight_steps, input_step = weights.step(), source.step()
             self._encode(x.movedim(-1 - len(window.kernel), -1).contiguous(), input_step)
+            if zero_points is not None:
+                self.codes.view(-1, len(zero_points)).sub_(zero_points.to(torch.int8))
             self._realise(gains, input_step)
 
     def _encode(self, x: Tensor, step: Tensor) -> None:
@@ -127,7 +131,7 @@ class Product:
         self.addresses = at = _addresses(math.prod(leading), space, channels, self.window, x.device)
         self.shape = (*leading, *self.window.positions(space), self.layout.owners.shape[1])
         self.run = _VECTOR if math.gcd(channels // self.window.groups, self.layout.grain) % _VECTOR == 0 else 1
-        self.codes = x.new_zeros(at.size, dtype=torch.int8 if self.source.signed else torch.uint8)
+        self.codes = x.new_zeros(at.size, dtype=torch.int8 if self.signed else torch.uint8)
         self.poison = x.new_zeros(1)
         tensors = x, step, at.starts, self.codes, self.poison
         numbers = x.numel(), math.prod(space[-1:]) * channels, *map(float, self.source.codes)
@@ -253,7 +257,7 @@ class Product:
             CELL_BITS=target.cell.bits,
             PULSES=len(self._places()),
             DAC_BITS=target.dac.bits,
-            SIGNED=self.source.signed,
+            SIGNED=self.signed,
             RUN=self.run,
             WIDE=self.cells.dtype == torch.int16,
             NOISY=self.read_step > 0,

@@ -46,21 +46,21 @@ class Layer(Op):
 
     @property
     def input_bits(self) -> int | None:
-        """The planned width of its input; None is float. Setting it replaces the plan."""
+        """The planned width of its input; None is float. Setting it replaces the plan, and the search keeps to it."""
         return self.plan.input_bits
 
     @input_bits.setter
     def input_bits(self, bits: int | None) -> None:
-        self.replan(input_bits=bits)
+        self.replan(input_bits=bits, fixed=sorted({*self.plan.fixed, "input_bits"}))
 
     @property
     def weight_bits(self) -> int | None:
-        """The planned width of its weights; None is float. Setting it replaces the plan."""
+        """The planned width of its weights; None is float. Setting it replaces the plan, and the search keeps to it."""
         return self.plan.weight_bits
 
     @weight_bits.setter
     def weight_bits(self, bits: int | None) -> None:
-        self.replan(weight_bits=bits)
+        self.replan(weight_bits=bits, fixed=sorted({*self.plan.fixed, "weight_bits"}))
 
     def replan(self, **changes: Any) -> None:
         """Replace the plan by one with some fields changed."""
@@ -113,7 +113,9 @@ class Layer(Op):
 
     def planned_tiles(self, target: AnalogTarget) -> TileMap:
         """The usual tile map for its plan, without places."""
-        return TileMap.of(self.blocks(target), target, self.plan.column_copies, self.pins.copies)
+        return TileMap.of(
+            self.blocks(target), target, self.plan.column_copies, self.pins.copies or self.plan.row_copies
+        )
 
     def blocks(self, target: AnalogTarget) -> list[Block]:
         """How its plan cuts its matrix."""
@@ -197,6 +199,11 @@ class Layer(Op):
         space = shape[len(shape) - self.rank :]
         return [*shape[: self.channel_axis], self.columns, *self.window.positions(space)]
 
+    def times_constant(self, filters: Tensor, values: Tensor) -> Tensor:
+        """Each column's product with an input that has one value a channel at every position, padding included."""
+        by_channel = filters.reshape(self.window.groups, -1, filters.shape[1], math.prod(self.window.kernel)).sum(3)
+        return (by_channel * values.view(self.window.groups, 1, -1)).sum(2).flatten()
+
     def per_channel(self, values: Tensor) -> Tensor:
         """One value a column, shaped to meet the output."""
         return values.view(-1, *[1] * self.rank)
@@ -227,6 +234,8 @@ class Layer(Op):
             lines.append(f"lgvr={self.plan.sensitivity:.3g} {widths}")
             if self.plan.tile_rows:
                 lines[-1] += f" tile_rows={self.plan.tile_rows}"
+            if self.plan.centred:
+                lines[-1] += " centred"
             if self.plan.column_copies > 1:
                 lines[-1] += f" column_copies={self.plan.column_copies}"
         if self.weight_quantizer:

@@ -33,5 +33,8 @@ class LayerPlan(Settings):
     weight_bits: Bits | None = None
     reason: str = ""  # why it stays off the arrays
     tile_rows: Count | None = None
+    row_copies: Count | None = None  # at most; None is as many as fit
     column_copies: ColumnCopies = 1  # dithered; those that do not fit side by side go to further arrays
+    centred: bool = False  # its arrays get each channel's codes less their mean
+    fixed: tuple[str, ...] = ()  # the widths that the search must leave as they are
     budgeted: bool = False  # a budget chose all this, so training may spend no more

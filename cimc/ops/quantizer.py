@@ -90,7 +90,7 @@ class Quantizer(Op):
             least = min(each.min().item() for each in values)
             greatest = max(each.max().item() for each in values)
             self.signed = not self.rectified and (least < 0 or greatest == 0)
-        self._set_range(self._best_range(values))
+        self.set_range(self._best_range(values))
 
     def set_bits(self, bits: int) -> None:
         """Change the width in place. A moving average keeps its range, and a trained step scales by a power of two."""
@@ -112,7 +112,7 @@ class Quantizer(Op):
         best = best.where(best > 0, best.where(best > 0, torch.inf).min())
         return best.where(best < torch.inf, self.step().detach() * self.codes[1])
 
-    def _set_range(self, bound: Tensor) -> None:
+    def set_range(self, bound: Tensor) -> None:
         self.log_step.data.copy_((bound / self.codes[1]).log())
 
     @torch.no_grad()
@@ -127,7 +127,7 @@ class Quantizer(Op):
         else:
             bound = self._best_range([x[::stride] if x.ndim else x]).lerp(bound, momentum)
         ranks.average([bound])
-        self._set_range(bound)
+        self.set_range(bound)
 
     def result_type(self, *inputs: ValueType) -> ValueType:
         return Codes(self)

@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from cimc.ops.adc_error import CLIPPING_WEIGHT
+
 _BINS = 4096
 _TENSOR_SHARES = torch.logspace(0, -7, 57, base=2)  # of the largest magnitude
 # From a hair above the largest weight, which at the very edge could round to outside and get no gradient.
@@ -23,14 +25,18 @@ def tensor_range(values: Sequence[Tensor], largest_code: int, signed: bool) -> T
 
 
 def channel_ranges(weight: Tensor, largest_code: int, noise: float) -> Tensor:
-    """The best range for each output channel, where every weight also gets an error of `noise` times the range."""
+    """The best range for each output channel, where every weight also gets an error of `noise` times the range.
+
+    What is cut off counts several times.
+    """
     magnitudes = weight.flatten(1).abs()
     peaks = magnitudes.amax(1)
     magnitudes = magnitudes / peaks.clamp(min=1e-30)[:, None]
     errors = []
     for share in _CHANNEL_SHARES.tolist():
         steps = magnitudes * (largest_code / share)
-        rounding = steps.sub_(steps.round().clamp_(max=largest_code)).square_().mean(1)
+        cut = (steps - largest_code - 0.5).clamp_(min=0).square_().mean(1) * (CLIPPING_WEIGHT - 1)
+        rounding = cut + steps.sub_(steps.round().clamp_(max=largest_code)).square_().mean(1)
         errors.append((rounding / largest_code**2 + noise**2) * share**2)
     return _on(peaks.device, _CHANNEL_SHARES)[torch.stack(errors).argmin(0)] * peaks
 

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter
 from torch import Tensor
@@ -16,7 +16,14 @@ from cimc.ops.base import load_plug_in
 from cimc.ops.layer import Layer
 from cimc.progress import Track, silently
 
+if TYPE_CHECKING:
+    from cimc.analysis.distance import Distance
+
 _CLASSES: dict[tuple[str, str], type["Pass"]] = {}  # by the pass's name and its class's
+
+
+def _no_trials(step: "Pass", graph: Graph) -> "Distance":
+    raise CimcError("the loss cannot be measured without data", "give --data, or leave loss= out of the budget")
 
 
 @dataclass
@@ -31,6 +38,11 @@ class Context:
     refusal: Callable[[Layer], str | None] = lambda layer: None  # why the chip cannot take a layer
     previous: Graph | None = None  # in a refit: the graph as it was before
     trained: bool = False  # in a refit: whether training has taken the weights away from the float model's
+    more_batches: list[Batch] = field(default_factory=list)  # for passes that need not hold all of them at once
+    held_out: list[Batch] = field(default_factory=list)  # to judge by, and never to fit to
+    # Runs the passes after the given one on a copy of the graph, and measures the result on a sample.
+    try_out: Callable[["Pass", Graph], "Distance"] = _no_trials
+    findings: dict[str, Any] = field(default_factory=dict)  # for the summary, by the pass's name
     notes: list[str] = field(default_factory=list)
     track: Track = silently
 
@@ -41,6 +53,7 @@ class Pass(ABC):
     name: ClassVar[str]
     needs: ClassVar[Stage]
     leaves: ClassVar[Stage]
+    slow: ClassVar[bool] = False  # it only improves the result, so a quick compile and a trial leave it out
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -1,5 +1,6 @@
 """The deployment IR: what to program into which array, and what to do with the results."""
 
+import math
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget, Bits
+from cimc.hardware.target import AnalogTarget, Bits, code_range
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec
 from cimc.kernels.arrays import IntegerRescale
@@ -82,6 +83,7 @@ class LayerRecord(Record):
     column_copies: PositiveInt = 1  # in all arrays together
     input_step: float
     input_factors: str | None = None  # the key of what each channel is multiplied by before it is quantized
+    zero_points: str | None = None  # the key of what is taken off each channel's codes, after the padding with zeros
     rescale: str
 
 
@@ -163,6 +165,11 @@ class Program:
             rescale = self.rescale(layer.rescale)
             if {rescale.multiplier.shape[1:], rescale.offset.shape, rescale.shift.shape} != {(layer.columns,)}:
                 raise ValueError(f"the rescale of {layer.name} does not have one entry a column")
+            channels = layer.rows // math.prod(layer.window.kernel) * layer.window.groups
+            if layer.zero_points:
+                points, greatest = self.tensors[layer.zero_points], code_range(layer.input_bits, layer.signed)[1]
+                if points.shape != (channels,) or not (layer.signed and 0 <= points.min() <= points.max() <= greatest):
+                    raise ValueError(f"the zero points of {layer.name} do not suit its input")
             covered: np.ndarray = np.zeros(rescale.multiplier.shape, int)
             for index, tile in tiles:
                 cells = self.tensors[tile.cells]

@@ -101,7 +101,8 @@ class Session:
             raise CimcError(
                 f"layer {layer.name} cannot take {codes.shape[-1]} channels or features", "check the input's size"
             )
-        patches = patches_of(codes, window)
+        zero_points = self.program.tensors[layer.zero_points].astype(codes.dtype) if layer.zero_points else None
+        patches = patches_of(codes, window, zero_points)
         result = np.empty((len(patches.bases), layer.columns), np.float32)
         step = max(1, _CODES_AT_ONCE // max(layer.columns, *(tile.rows for _, tile in tiles)))
         for first in range(0, len(result), step):

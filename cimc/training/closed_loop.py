@@ -99,9 +99,9 @@ class KLLoop:
         fixed = any(other.pins.input_bits or other.plan.budgeted for other in sharing)
         if layer.input_bits and layer.source not in widened and not fixed:
             widened.add(layer.source)
-            bits = min(layer.input_bits + 1, precision.input_bits.max)
+            bits = min(layer.input_bits + 1, precision.input_bits.max - any(each.plan.centred for each in sharing))
             for each in sharing:
-                each.input_bits = bits
+                each.replan(input_bits=bits)
                 each.set_bits(input_bits=bits)
         if layer.weight_quantizer and layer.weight_bits and not (layer.pins.weight_bits or layer.plan.budgeted):
             before = layer.weight_bits
@@ -111,7 +111,7 @@ class KLLoop:
             except CimcError:  # another cell would need more arrays than the target has
                 layer.set_bits(weight_bits=before)
                 place(graph)
-            layer.weight_bits = layer.weight_quantizer.bits
+            layer.replan(weight_bits=layer.weight_quantizer.bits)
             layer.weight_quantizer.noise = weight_noise(layer, graph.target)
         if self.redirection:
             self.redirection.strengthen(layer)

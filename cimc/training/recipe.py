@@ -14,7 +14,7 @@ from cimc.settings import Settings, differences, merged, nested, read_toml, vali
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 
-_DEFAULTS_OF_FORMAT_1 = {"bat": {"gains": "least-error"}}
+_DEFAULTS_OF_FORMAT_1 = {"bat": {"gains": "least-error"}, "optimizer": {"gain_rate": 0.001}}
 
 Positive = Annotated[float, Field(strict=True, gt=0)]
 
@@ -35,7 +35,7 @@ class Optimizer(Settings):
     rate: Positive = 0.003
     float_rate: Positive = 0.05  # the same, in the float stage
     step_rate: Share = 0.003  # steps and gains are logarithms, so these two are relative as well
-    gain_rate: Share = 0.001
+    gain_rate: Share = 0.01
     weight_decay: Share = 0.0
 
 
@@ -72,7 +72,7 @@ class Kl(Settings):
 
 
 class Bat(Settings):
-    copies: Count = 1  # above 1, idle arrays of the same chips go to shorter tiles, until each has this many row copies
+    copies: Count = 1  # above 1, idle arrays of the same chips go to the search, up to this many for each one
     gains: Literal["least-error", "maximum"] | None = None  # None is the rule that the model was compiled with
     frozen_norms: Fraction = 0.5  # the last share of the stage, in which BatchNorm keeps to its running statistics
 

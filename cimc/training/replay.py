@@ -9,11 +9,13 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from cimc.backends.registry import backend_of
-from cimc.data.batches import Data, Labelled, calibration_batches
+from cimc.data.batches import Data
+from cimc.data.calibration_sample import CalibrationSample, inputs_on
 from cimc.errors import CimcWarning
 from cimc.hardware.target import Target
 from cimc.ir.graph import Batch, Graph, Stage
@@ -25,8 +27,9 @@ from cimc.ops.host import BatchNorm
 from cimc.ops.randomness import own_randomness
 from cimc.passes.rewrite.fold_gains import FoldGains
 from cimc.passes.standard import PassOptions, standard_passes
+from cimc.pipeline.contexts import context_for
 from cimc.pipeline.manager import Observer, compiling, run_passes
-from cimc.pipeline.passes import Context, restored
+from cimc.pipeline.passes import Context, Pass, restored
 from cimc.progress import Track, silently
 
 
@@ -38,6 +41,7 @@ class Replay:
     ) -> None:
         """`gains` takes the place of the stored rule."""
         self.model, self.data, self.track, self.backend = model, data, track, backend_of(model)
+        self.findings: dict[str, Any] = {}  # of the passes that have run
         self.stored = model.provenance.pipeline.passes
         usual = {step.name: step for step in self.backend.passes(standard_passes(PassOptions()))}
         exact = model.passes or [restored(stored) for stored in self.stored]
@@ -45,7 +49,18 @@ class Replay:
         # With its default options, a pass can still refit; format 1 stored none.
         self.passes = [step or usual.get(stored.name) for step, stored in zip(exact, self.stored, strict=True)]
         if gains:
-            self.passes = [replace(step, rule=gains) if isinstance(step, FoldGains) else step for step in self.passes]
+            self.change(FoldGains, rule=gains)
+
+    def change(self, kind: type[Any], **options: Any) -> None:
+        """Replay the passes of one of cimc's own classes with other options."""
+        self.passes = [replace(step, **options) if isinstance(step, kind) else step for step in self.passes]
+
+    def insert(self, step: Pass, before: str) -> None:
+        """Add a pass that can only refit."""
+        index = [stored.name for stored in self.stored].index(before)
+        self.stored = (*self.stored[:index], step.stored(), *self.stored[index:])
+        self.passes.insert(index, step)
+        self.known.insert(index, False)
 
     def of(self, twin: CompiledModel) -> "Replay":
         """The same passes and sample, for a copy of the model."""
@@ -65,7 +80,7 @@ class Replay:
             self._tell_of([stored for stored, step in zip(self.stored, self.passes, strict=True) if step is None])
             return None
         model = self.model
-        graph = self._float_model().cpu()
+        graph = copy.deepcopy(model.reference).eval().cpu()
         graph.target = target
         for name, parameter in graph.named_parameters():
             parameter.requires_grad_(is_trainable(model, name))
@@ -95,25 +110,22 @@ class Replay:
                 if step and step.can_refit():
                     step.refit(model.graph, context)
 
-    def _float_model(self) -> Graph:
-        return copy.deepcopy(self.model.reference).eval()
-
     @cached_property
-    def _sample(self) -> list[Labelled]:
+    def _sample(self) -> CalibrationSample:
         with own_randomness(self.model.provenance.pipeline.seed):
-            return calibration_batches(self.data, self.model.signature)
+            return CalibrationSample.drawn(self.data, self.model.signature)
 
     def _context(self, device: torch.device) -> Context:
-        sample = self._sample
-        batches = [tuple(tensor.to(device, copy=True) for tensor in batch) for batch, _ in sample]
-        refused = self.model.provenance.pipeline.refused
-        return Context(
-            example=self._at_captured_size(batches[0]),
-            batches=batches,
-            labels=[None if labels is None else labels.to(device) for _, labels in sample],
-            float_model=lambda: self._float_model().to(device),
+        refused, sample = self.model.provenance.pipeline.refused, self._sample
+        return context_for(
+            [step for step in self.passes if step],
+            sample,
+            self._at_captured_size(inputs_on(device, sample.batches[:1])[0]),
+            lambda: self.model.reference,
+            device,
             refusal=lambda layer: refused.get(layer.name) or self.backend.refusal(layer),
             track=self.track,
+            findings=self.findings,
         )
 
     def _at_captured_size(self, batch: Batch) -> Batch:

@@ -24,7 +24,6 @@ from cimc.training.redirection import Redirection
 from cimc.training.replay import is_trainable
 from cimc.training.schedule import ProgressiveSchedule
 from cimc.training.selection import Selection
-from cimc.training.spare_arrays import spend_spare_arrays
 
 _SETUP, _FINISH, _EPOCH_END, _SAMPLE = 1, 2, 3, 4  # random streams; the feed has stream 0
 _LEAST_SCORES = 4  # in BAT, where the run is long enough
@@ -87,10 +86,12 @@ class Run:
         if after_float_stage:
             model.reference.eval().requires_grad_(False)
             stages.follow_float_model(model, data, bat.gains)
-        elif guessed:
+        spent = (
+            self.recipe.stages.map and bat.copies > 1 and stages.spend_spare_arrays(model, data, bat.copies, bat.gains)
+        )
+        if model.provenance.calibration in ("batchnorm", "normal"):
             stages.calibrate(model, data, bat.gains)
-        retiled = self.recipe.stages.map and spend_spare_arrays(model, data, bat)
-        if after_float_stage or guessed or retiled:
+        if after_float_stage or guessed or spent:
             self.selection.consider(self.progress.step)
 
     def _leave_qat(self) -> None:

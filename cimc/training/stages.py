@@ -14,6 +14,7 @@ from cimc.ops.gain_search import GainRule
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import calibrate_scales
+from cimc.passes.plan.budget import Budget
 from cimc.pipeline.observers import History
 from cimc.progress import Track, silently
 from cimc.training.replay import Replay
@@ -82,6 +83,25 @@ def calibrate(
     model.agree_across_ranks()
 
 
+def spend_spare_arrays(model: CompiledModel, data: Data, copies: int, gains: GainRule | None) -> bool:
+    """Give the idle arrays of the model's chips to the search, at most `copies` for each array of the plain mapping.
+
+    It returns whether that was done: a model with a budget, or without arrays, stays as it is.
+    """
+    replay = Replay(model, data, gains)
+    if model.graph.stage < Stage.FOLDED or any(isinstance(step, Budget) and step.limits for step in replay.passes):
+        return False
+    if not any(isinstance(step, Budget) for step in replay.passes):  # format 1 had the pass only with a budget
+        replay.insert(Budget(), before="tile")
+    replay.change(Budget, spare_arrays=copies)
+    if model.provenance.trained or not _compile_again(replay):
+        replay.refit("budget", model.provenance.trained)
+    else:
+        _note_real_calibration(model)
+    model.agree_across_ranks()
+    return True
+
+
 def check_float_stage(model: CompiledModel) -> None:
     """Refuse to train the float model where its new weights could not reach the compiled one."""
     if (obstacles := Replay(model, ()).obstacles()) and any(layer.rewritten for layer in model.graph.every(Layer)):
@@ -110,7 +130,7 @@ def _compile_again(replay: Replay) -> bool:
     fresh = replay.compiled_afresh(model.graph.target, [history])
     if fresh is None or not model.graph.take_values_of(fresh):
         return False
-    model.provenance.passes = model.provenance.passes | history.texts
+    model.provenance.passes, model.provenance.findings = model.provenance.passes | history.texts, replay.findings
     return True
 
 

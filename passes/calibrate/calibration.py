@@ -12,7 +12,7 @@ from cimc.ir.graph import Batch, Graph, first_input, readers
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import place
 from cimc.ir.values import shared_scales, types_of
-from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.array_layer import ArrayLayer, can_centre
 from cimc.ops.average import Average
 from cimc.ops.gain_search import GainRule, calibrate_gains
 from cimc.ops.host import BatchNorm
@@ -93,7 +93,7 @@ class _Chip(_Ranges):
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         if isinstance(layer, ArrayLayer):
-            calibrate_gains(layer, inputs, self.rule)
+            calibrate_layer(layer, inputs, self.rule)
 
     def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None:
         """Move the running statistics as far as the chip moves those of these inputs.
@@ -107,6 +107,14 @@ class _Chip(_Ranges):
             ratio = ((var + norm.eps) / (float_var + norm.eps)).clamp(1 / 4, 4)
             norm.running_mean.copy_(mean + (norm.running_mean - float_mean) * ratio.sqrt())
             norm.running_var.mul_(ratio)
+
+
+def calibrate_layer(layer: ArrayLayer, inputs: list[Tensor], rule: GainRule) -> None:
+    """Set its centres, where its plan wants them and the target has room for their sign, and then its gains."""
+    has_room = layer.source.bits < layer.target.precision.input_bits.max
+    centred = layer.plan.centred and has_room and can_centre(layer.target, layer.source.signed)
+    layer.centres = tuple(channel_means(layer, inputs).tolist()) if centred else ()
+    calibrate_gains(layer, inputs, rule)
 
 
 def calibrate_steps(graph: Graph, batches: Sequence[Batch]) -> None:
@@ -131,6 +139,17 @@ def calibrate_chip(graph: Graph, batches: Sequence[Batch], rule: GainRule, expec
     graph.set_mode(bit_aligned=True)
     _Chip(graph, rule, expected).run(batches)
     place(graph)
+
+
+def channel_means(layer: Layer, inputs: list[Tensor]) -> Tensor:
+    """Of a layer's input, over some batches."""
+    rows = [x.detach().movedim(layer.channel_axis, -1).reshape(-1, x.shape[layer.channel_axis]) for x in inputs]
+    return (torch.stack([each.sum(0) for each in rows]).sum(0) / sum(map(len, rows))).float()
+
+
+def rows_of(layer: Layer, by_channel: Tensor) -> Tensor:
+    """[group, row]: one value a channel, in the order of the arrays' rows."""
+    return by_channel.cpu().view(layer.window.groups, -1).repeat(1, math.prod(layer.window.kernel))
 
 
 def _moments(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 
-from cimc.hardware.target import AnalogTarget, Target
+from cimc.hardware.target import LEAST_BITS, AnalogTarget, Target
 from cimc.kernels.devices import cell_error
 from cimc.kernels.tiling import most_copies
 from cimc.ops.layer import Layer
@@ -12,33 +12,47 @@ def weight_noise(layer: Layer, target: Target) -> float:
     """The error that programming leaves on a weight of the planned width, as a share of the weights' range."""
     if not (isinstance(target, AnalogTarget) and layer.weight_bits):
         return 0.0
-    spread = _squared_places(target.cells(layer.weight_bits), target.cell.bits) / _copies(layer, target)
+    spread = squared_places(target.cells(layer.weight_bits), target.cell.bits) / row_copies(layer, target)
     spread /= layer.plan.column_copies
     return cell_error(target) * math.sqrt(spread) / (2 ** (layer.weight_bits - 1) - 1)
 
 
-def range_cost(layer: Layer, target: Target, input_power: float, input_step: float) -> float:
+def range_cost(layer: Layer, target: Target, input_power: float, input_step: float, driven: float = 1) -> float:
     """The variance that a weight range of 1 puts on an output: from rounding, programming errors and read noise.
 
-    `input_power` is the mean of the sum of squares over one output's inputs. The ADC's error is left out: its gain
-    follows the sums, so that error does not depend on the range.
+    `input_power` is the mean of the sum of squares over one output's inputs, of which centring leaves the share
+    `driven`. The ADC's error is left out: its gain follows the sums, so it depends only on how the ranges compare.
     """
     if not layer.weight_quantizer:
         return 0.0
     largest = layer.weight_quantizer.codes[1]
-    cost = (layer.weight_quantizer.noise**2 + 1 / (12 * largest**2)) * input_power
-    if isinstance(target, AnalogTarget) and layer.source:
-        conversion = (target.noise.read / (target.dac.levels[-1] * _copies(layer, target))) ** 2
-        pulses = sum(place**2 for place in target.conversion_places(layer.source.bits, layer.source.signed))
-        cells = _squared_places(target.cells(layer.weight_quantizer.bits), target.cell.bits)
-        parts = (layer.blocks(target)[-1].row_tile + 1) * layer.weight_quantizer.column_copies
-        cost += conversion * pulses * cells * parts * (input_step / largest) ** 2
-    return cost
+    cost = (layer.weight_quantizer.noise**2 * driven + 1 / (12 * largest**2)) * input_power
+    return cost + read_variance(layer, target, input_step)
 
 
-def _squared_places(count: int, bits: int) -> int:
+def read_variance(layer: Layer, target: Target, input_step: float) -> float:
+    """The variance that read noise puts on an output, for a weight range of 1."""
+    source, quantizer = layer.source, layer.weight_quantizer
+    if not (isinstance(target, AnalogTarget) and source and quantizer):
+        return 0.0
+    conversion = (target.noise.read / (target.dac.levels[-1] * row_copies(layer, target))) ** 2
+    pulses = sum(place**2 for place in target.conversion_places(source.bits, source.signed))
+    cells = squared_places(target.cells(quantizer.bits), target.cell.bits)
+    parts = (layer.blocks(target)[-1].row_tile + 1) * quantizer.column_copies
+    return conversion * pulses * cells * parts * (input_step / quantizer.codes[1]) ** 2
+
+
+def top_cell(layer: Layer, target: AnalogTarget) -> float:
+    """What the most significant cell of a weight at the edge of the range holds. That is nearly all of the weight."""
+    bits = layer.weight_bits or LEAST_BITS
+    return (2 ** (bits - 1) - 1) / 2 ** (target.cell.bits * (target.cells(bits) - 1))
+
+
+def squared_places(count: int, bits: int) -> int:
     return sum(4 ** (index * bits) for index in range(count))
 
 
-def _copies(layer: Layer, target: AnalogTarget) -> int:
-    return layer.pins.copies or most_copies(layer.blocks(target)[0], target)
+def row_copies(layer: Layer, target: AnalogTarget) -> int:
+    """As many as its plan has room for."""
+    fitting = most_copies(layer.blocks(target)[0], target)
+    return layer.pins.copies or min(layer.plan.row_copies or fitting, fitting)

@@ -1,5 +1,6 @@
 """The `reconstruct` pass."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -8,20 +9,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cimc.hardware.target import AnalogTarget, Target
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.inspection import Inspection
 from cimc.kernels.patches import patches_of
+from cimc.ops.adc_error import CLIPPING_WEIGHT
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
+from cimc.passes.calibrate.calibration import channel_means
+from cimc.passes.calibrate.equalize import widenings
 from cimc.passes.calibrate.error_model import range_cost
+from cimc.passes.calibrate.influence import Influence, LayerInfluence
 from cimc.pipeline.passes import Context, Pass
 
+_DAMPING = 0.05  # as a share of the mean power of a row
+_MOST_WEIGHT = 10  # of a position, against the mean
 _POSITIONS = 4096  # sampled for each layer; the last quarter only judges the result
 _LEAST_POSITIONS = 256
 _BLOCK = 576  # rows that can make up for one another; the work grows with it
 _ITERATIONS = 10
 _STRIP = 48  # rows rounded between two updates of the rest
-_WORTHWHILE = 0.9  # of the squared error
+_WORTHWHILE = 0.97  # of the squared error
 _NEGLIGIBLE = 0.01**2  # as a share of the output's power
 
 
@@ -40,61 +48,120 @@ class Reconstruct(Pass):
 
     def run(self, graph: Graph, context: Context) -> None:
         if not context.guessed:
-            _Reconstruction(graph).run(context.batches)
+            _Reconstruction(graph, Influence(graph, context.batches, math.inf)).run(context.batches)
 
     def refit(self, graph: Graph, context: Context) -> None:
         """Weights stay as they are."""
 
 
 class _Reconstruction(Inspection):
-    """Tensors are [group, block, ..., row]: a column's rows come in blocks, and only those of a block interact."""
-
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, influence: Influence) -> None:
         super().__init__(graph)
+        self.influence = influence
         self.owners = Counter(each for _, each in graph.named_parameters(remove_duplicate=False))
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
-        quantizer = layer.weight_quantizer
-        if not quantizer or self.owners[layer.weight] > 1 or layer.mask is not None:
+        quantizer, influence = layer.weight_quantizer, self.influence.layers[layer]
+        if not quantizer or len(x := _sampled_rows(layer, inputs, influence)) < _LEAST_POSITIONS:
             return
-        if len(x := _sampled_rows(layer, inputs)) < _LEAST_POSITIONS:
-            return
-        groups, filters = layer.window.groups, layer.filters()
-        x, unseen = _in_blocks(x.transpose(0, 1)).tensor_split([3 * len(x) // 4], 2)
-        weights = _in_blocks(filters.reshape(groups, -1, layer.rows))
-        largest = quantizer.codes[1]
-        moments = x.mT @ x / x.shape[2]
-        power = moments.diagonal(0, -1, -2).sum((1, 2))
-        if not power.all():
-            return
+        fit = _Fit(layer, quantizer, x, _driven_share(layer, inputs), self.graph.target)
+        # Tied weights serve other layers too, and pruned ones must stay zero.
+        free = self.owners[layer.weight] == 1 and layer.mask is None and fit.matters()
+        if free:
+            fit.narrow()
+        if isinstance(target := self.graph.target, AnalogTarget):
+            weights = fit.filters().movedim(1, -1).flatten(1)
+            fit.widen(widenings(layer, weights, fit.steps.flatten() * quantizer.codes[1], inputs, influence, target))
+        if free and quantizer.noise < 1 / quantizer.codes[1]:
+            fit.round_in_turn()
+        if fit.values is not fit.weights:
+            layer.set_filters(fit.filters())
+        quantizer.log_step.copy_(fit.steps.flatten().log())
+
+
+class _Fit:
+    """One layer's weights and steps. Each change is kept only if it does better on positions that it has not seen.
+
+    Tensors are [group, block, ..., row]: a column's rows come in blocks, and only those of a block interact.
+    """
+
+    def __init__(self, layer: Layer, quantizer: Quantizer, x: Tensor, driven: float, target: Target) -> None:
+        groups, self._largest, self._shape = layer.window.groups, quantizer.codes[1], layer.filters().shape
+        x, self._unseen = _in_blocks(x.transpose(0, 1)).tensor_split([3 * len(x) // 4], 2)
+        self.weights = self.values = _in_blocks(layer.filters().reshape(groups, -1, layer.rows))
+        self.steps = quantizer.step().view(groups, 1, -1, 1).cpu()
+        self._moments = x.mT @ x / x.shape[2]
+        self._power = self._moments.diagonal(0, -1, -2).sum((1, 2))
         # Damping keeps the fit near the float weights in directions that the sample hardly covers.
-        damping = (0.01 + 0.1 * x.shape[3] / x.shape[2]) * power / layer.rows
-        moments.diagonal(0, -1, -2).add_(damping.view(-1, 1, 1))
+        self._damping = ((_DAMPING + 0.1 * x.shape[3] / x.shape[2]) * self._power / layer.rows).view(-1, 1, 1)
+        self._moments.diagonal(0, -1, -2).add_(self._damping)
         step = layer.source.step().item() if layer.source else 0.0
-        cost = torch.tensor([range_cost(layer, self.graph.target, each, step) for each in power.tolist()]).view(
-            -1, 1, 1, 1
+        costs = [range_cost(layer, target, power, step, driven) for power in self._power.tolist()]
+        self._cost = torch.tensor(costs).view(-1, 1, 1, 1)
+
+    def filters(self) -> Tensor:
+        return self.values.transpose(1, 2).flatten(2)[..., : math.prod(self._shape[1:])].reshape(self._shape)
+
+    def matters(self) -> bool:
+        output_power = (self.weights.square() @ self._moments.diagonal(0, -1, -2)[..., None]).sum()
+        return bool(self._power.all() and self._error(self.values, self.steps) > _NEGLIGIBLE * output_power)
+
+    def narrow(self) -> None:
+        values, ranges = _narrowed(
+            self.weights, self._moments, self._cost / CLIPPING_WEIGHT, self.steps * self._largest
         )
-        old_steps = quantizer.step().view(groups, 1, -1, 1).cpu()
-        noise = cost - power.view(-1, 1, 1, 1) / (12 * largest**2)
-        before = _error(weights, weights, old_steps, unseen, noise, quantizer)
-        if before <= _NEGLIGIBLE * (weights.square() @ moments.diagonal(0, -1, -2)[..., None]).sum():
-            return
-        fitted, ranges = _narrowed(weights, moments, cost, old_steps * largest)
-        steps = (ranges / largest).where(ranges > 0, old_steps).log().double().exp().float()
-        if quantizer.noise < 1 / largest:
-            fitted = _rounded_in_turn(fitted, moments, steps, largest)
-        if _error(weights, fitted, steps, unseen, noise, quantizer) < _WORTHWHILE * before:
-            layer.set_filters(fitted.transpose(1, 2).flatten(2)[..., : layer.rows].reshape(filters.shape))
-            quantizer.log_step.copy_(steps.flatten().log())
+        self._keep_if_better(values, (ranges / self._largest).where(ranges > 0, self.steps))
+
+    def widen(self, factors: Tensor) -> None:
+        self.steps = _as_stored(self.steps * factors.view(self.steps.shape))
+
+    def round_in_turn(self) -> None:
+        self._keep_if_better(_rounded_in_turn(self.values, self._moments, self.steps, self._largest), self.steps)
+
+    def _keep_if_better(self, values: Tensor, steps: Tensor) -> None:
+        if self._error(values, steps := _as_stored(steps)) < _WORTHWHILE * self._error(self.values, self.steps):
+            self.values, self.steps = values, steps
+
+    def _error(self, values: Tensor, steps: Tensor) -> float:
+        """The outputs' squared error: from what the weights have become, and from the noise at these ranges."""
+        change = (values / steps).round_().clamp_(-self._largest, self._largest).mul_(steps).sub_(self.weights)
+        missed = self._unseen.transpose(1, 2).flatten(2) @ change.transpose(1, 2).flatten(2).mT
+        elsewhere = (change.square() * self._damping[..., None]).sum()
+        noise = self._cost - self._power.view(-1, 1, 1, 1) / (12 * self._largest**2)
+        return (
+            missed.square().mean(1).sum() + elsewhere + (noise * (steps * self._largest) ** 2).sum() / CLIPPING_WEIGHT
+        ).item()
 
 
-def _sampled_rows(layer: Layer, inputs: list[Tensor]) -> Tensor:
-    """[position, group, row], in the order of the data, with rows as the filters hold them."""
+def _driven_share(layer: Layer, inputs: list[Tensor]) -> float:
+    """How much of the input's power meets the cells' errors."""
+    if not layer.plan.centred:
+        return 1.0
+    power = channel_means(layer, [x.square() for x in inputs]).sum().clamp(min=1e-30)
+    return max(0.0, 1 - (channel_means(layer, inputs).square().sum() / power).item())
+
+
+def _as_stored(steps: Tensor) -> Tensor:
+    """A quantizer holds the logarithms."""
+    return steps.log().double().exp().float()
+
+
+def _sampled_rows(layer: Layer, inputs: list[Tensor], influence: LayerInfluence) -> Tensor:
+    """[position, group, row], in the order of the data, with rows as the filters hold them.
+
+    Each position counts as much as its errors matter to the output: more likely to be drawn, or else scaled.
+    """
     rng, found = np.random.default_rng(0), []
-    for x in inputs:
+    mean = torch.cat([torch.zeros(1), *(call for calls in influence.of_positions for call in calls)]).mean().item()
+    for x, calls in zip(inputs, influence.of_positions, strict=True):
         patches = patches_of(x.movedim(layer.channel_axis, -1).cpu().numpy(), layer.window)
-        ids = np.sort(rng.permutation(len(patches.bases))[: -(-_POSITIONS // len(inputs))])
-        found.append(torch.from_numpy(patches.sample(ids).matrix(slice(None), slice(None))))
+        count = len(patches.bases)
+        weights = torch.cat(calls) / mean if mean and sum(map(len, calls)) == count else torch.ones(count)
+        weights = weights.clamp(max=_MOST_WEIGHT)
+        chance = (weights * (_POSITIONS / len(inputs)) / weights.sum().clamp(min=1e-30)).clamp(max=1)
+        ids = np.flatnonzero(rng.random(count) < chance.numpy())
+        rows = torch.from_numpy(patches.sample(ids).matrix(slice(None), slice(None)))
+        found.append(rows * (weights[ids] / chance[ids] * len(ids) / count).sqrt()[:, None])
     taps = int(np.prod(layer.window.kernel))
     return torch.cat(found).unflatten(1, (layer.window.groups, taps, -1)).mT.flatten(2)
 
@@ -137,9 +204,3 @@ def _rounded_in_turn(weights: Tensor, moments: Tensor, steps: Tensor, largest: i
         values[:, :, end:] -= factor[:, :, first:end, end:].mT @ errors
     # Beyond the range, a weight would get no gradient in training.
     return values.clamp_(0.01 - largest, largest - 0.01).mT * steps
-
-
-def _error(weights: Tensor, values: Tensor, steps: Tensor, x: Tensor, noise: Tensor, quantizer: Quantizer) -> float:
-    change = (values / steps).round_().clamp_(*quantizer.codes).mul_(steps).sub_(weights)
-    missed = x.transpose(1, 2).flatten(2) @ change.transpose(1, 2).flatten(2).mT
-    return (missed.square().mean(1).sum() + (noise * (steps * quantizer.codes[1]) ** 2).sum()).item()

@@ -1,178 +1,232 @@
 """The `budget` pass."""
 
-import re
-from collections import defaultdict
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, fx
 
-from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
-from cimc.hardware.target import LEAST_BITS, code_range
-from cimc.ir.graph import Graph, Stage, first_input
+from cimc.hardware.target import AnalogTarget
+from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import arrays_needed
-from cimc.kernels.tiling import most_copies
-from cimc.ops.array_layer import cost_of_reads
-from cimc.ops.base import Op
+from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
-from cimc.ops.ranges import channel_ranges, tensor_range
+from cimc.ops.plan import MOST_COLUMN_COPIES
+from cimc.passes.calibrate.error_model import weight_noise
+from cimc.passes.calibrate.harm import harms_of
+from cimc.passes.calibrate.influence import Influence
+from cimc.passes.plan.choices import Freedom, has_energy, input_widths, table_of
 from cimc.passes.plan.fit import planned_layers
-from cimc.passes.plan.sensitivity import stand_ins, task_loss
+from cimc.passes.plan.limits import Limits
+from cimc.passes.plan.search import ARRAYS, ENERGY, HARM, Group, spend, total_of
 from cimc.pipeline.passes import Context, Pass
 
-_PICOJOULES = {"pj": 1, "nj": 1e3, "uj": 1e6, "µj": 1e6, "μj": 1e6, "mj": 1e9, "j": 1e12}
-_BATCHES = 2
+_MORE_ARRAYS, _MORE_ENERGY = 1.1, 1.5  # without a budget: at most, against the plain mapping
+_DEFAULT_COPIES = 16  # each takes time to simulate
+# Doubling the plain mapping's arrays or energy must take away this much harm, and this share of what it started with.
+_LEAST_RETURN, _LEAST_SHARE = 0.002, 0.02
+# Where it takes away this much, which is some points of accuracy, energy may rise further.
+_STEEP_RETURN, _MOST_ENERGY = 0.3, 3
+_TRIALS = 4  # whole compiles, to meet a limit on the loss
 
-Choice = tuple[str, Any]  # ("input_bits", the node that some layers read), or ("weight_bits", a layer)
+Chosen = list[tuple[int, list[int]]]  # for each group: its width, and its layers' choices
 
 
 @dataclass(frozen=True)
 class Budget(Pass):
-    """Choose the widths that do the least measured harm within a limit on energy or arrays.
+    """Spend idle cells, arrays and energy where they take away most measured harm: on widths, tiles and copies.
 
-    before: lgvr=1.7 input_bits=6 weight_bits=4
-    after:  lgvr=1.7 input_bits=5 weight_bits=4
+    before: lgvr=0.7 input_bits=4 weight_bits=4
+    after:  lgvr=0.7 input_bits=5 weight_bits=4 column_copies=8
     """
 
     name = "budget"
-    needs, leaves = Stage.PLANNED, Stage.PLANNED
+    needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
-    limit: float
-    in_arrays: bool  # else in picojoules for one sample
-    packed: bool = False
-
-    @classmethod
-    def parsed(cls, text: str, packed: bool) -> Self:
-        found = re.fullmatch(
-            r"arrays *= *(\d+)|energy *= *(\d+\.?\d*(?:e[+-]?\d+)?) *([pnuµμm]?j)", text.strip().lower()
-        )
-        if not found:
-            raise CimcError(
-                f"cannot read the budget {text}", "give arrays=N, or energy=X with a unit, such as energy=2.5uJ"
-            )
-        return cls(float(found[1] or float(found[2]) * _PICOJOULES[found[3]]), bool(found[1]), packed)
+    limits: Limits = Limits()  # noqa: RUF009 (frozen)
+    copies: bool = True
+    spare_arrays: int = 0  # without limits: let a tile have up to this many arrays, on the chips that are in use anyway
 
     def run(self, graph: Graph, context: Context) -> None:
-        search = _Search(self, graph, context)
-        if not search.cost(search.layers):
-            raise CimcError(f"{graph.target.name} has no energy figures", "add a [cost] table to the target")
-        while (total := search.cost(search.layers)) > self.limit:
-            if not search.narrow():
-                least = f"{total:.0f} arrays" if self.in_arrays else f"{total / 1e6:.4g} uJ"
-                raise CimcError(
-                    f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital"
-                )
-        for layer in search.layers:
-            layer.replan(budgeted=True)
+        if self.limits or self.copies or self.spare_arrays:
+            self._search(graph, context, graph.analog_target(), finished=False)
 
     def refit(self, graph: Graph, context: Context) -> None:
-        """Trained layers keep their widths."""
+        """Weights that must stay keep their widths, and gain copies only from spare arrays."""
+        if self.spare_arrays and not self.limits:
+            self._search(graph, context, graph.analog_target(), finished=True)
 
+    def _search(self, graph: Graph, context: Context, target: AnalogTarget, finished: bool) -> None:
+        if self.limits.energy_pj is not None and not has_energy(target):
+            raise CimcError(f"{target.name} has no energy figures", "add a [cost] table to the target")
+        groups = _groups(graph, context, target, self._freedom(graph, target, finished))
+        if not groups:
+            return
+        plain = total_of(groups)
+        plain[HARM] = sum(table.plain_harm for group in groups for table in group.tables)
+        limits = self._limits(graph, target, plain)
+        if self.limits:
+            for group in groups:
+                group.start_cheapest()
+            _check_affordable(graph, groups, limits)
+        path = [(total_of(groups)[HARM], _chosen(groups))]
+        for total in self._spending(graph, groups, plain, limits):
+            if _shares_arrays(graph) and _arrays(graph, groups) > limits[0]:
+                break
+            path.append((total[HARM], _chosen(groups)))
+        index = len(path) - 1 if self.limits.loss is None else self._within_loss(graph, context, groups, path)
+        _take(groups, path[index][1])
+        _apply(graph, groups, budgeted=bool(self.limits), finished=finished)
+        context.findings["budget"] = _finding(plain, total_of(groups), target)
 
-class _Search:
-    """Starts from the widest widths, and takes one cut at a time."""
-
-    def __init__(self, budget: Budget, graph: Graph, context: Context) -> None:
-        self.budget = budget
-        self.target = graph.analog_target()
-        self.layers = planned_layers(graph)
-        self.sources = {layer: first_input(node) for node, layer in graph.calls(Layer)}
-        self.harm, self.signed = _harm(graph, self.layers, self.sources, context)
-        self.members: dict[Choice, list[Layer]] = {}
-        self.widths: dict[Choice, int] = {}
-        for name, owner in self.harm:
-            if name == "weight_bits" or not budget.in_arrays:  # input widths change no arrays, so they keep their plan
-                owned = (each for each in self.layers if owner in (each, self.sources[each]))
-                self.members[name, owner] = [each for each in owned if not getattr(each.pins, name)]
-                self._give((name, owner), getattr(self.target.precision, name).max)
-        self.cuts = {choice: self._cuts(choice) for choice in self.members}
-
-    def cost(self, layers: list[Layer]) -> float:
-        if self.budget.in_arrays:
-            return arrays_needed(layers, self.target, self.budget.packed)
-        return sum(map(self._energy, layers))
-
-    def narrow(self) -> bool:
-        """Take the cut that does the least harm for what it saves, if there is any."""
-        best = min((each for cuts in self.cuts.values() for each in cuts), key=lambda each: each[0], default=None)
-        if best is None:
-            return False
-        _, bits, taken = best
-        self._give(taken, bits)
-        changed = set(self.members[taken])
-        self.cuts |= {choice: self._cuts(choice) for choice, layers in self.members.items() if changed & set(layers)}
-        return True
-
-    def _energy(self, layer: Layer) -> float:
-        target, source = self.target, self.sources[layer]
-        tiles = [
-            (each.rows * (layer.pins.copies or most_copies(each, target)), each.columns)
-            for each in layer.blocks(target)
-        ]
-        # A shared input takes the width of its widest reader.
-        bits = max(each.input_bits or 0 for each in self.layers if self.sources[each] is source)
-        positions, tiles = layer.macs // (layer.rows * layer.columns), tiles * target.cells(layer.weight_bits or 0)
-        return cost_of_reads(target, positions, bits, self.signed[source], tiles).energy_pj
-
-    def _give(self, choice: Choice, bits: int) -> None:
-        self.widths[choice] = bits
-        for layer in self.members[choice]:
-            setattr(layer, choice[0], bits)
-
-    def _cuts(self, choice: Choice) -> list[tuple[float, int, Choice]]:
-        """Each narrower width that saves something, with its harm for each unit saved."""
-        now = self.widths[choice]
-        before = self.cost(self.members[choice])
-        found = []
-        for bits in range(LEAST_BITS, now):
-            self._give(choice, bits)
-            if (saved := before - self.cost(self.members[choice])) > 0:
-                found.append(((self.harm[choice][bits] - self.harm[choice][now]) / saved, bits, choice))
-        self._give(choice, now)
-        return found
-
-
-@torch.enable_grad()
-def _harm(
-    graph: Graph, layers: list[Layer], sources: dict[Layer, fx.Node], context: Context
-) -> tuple[dict[Choice, dict[int, float]], dict[fx.Node, bool]]:
-    """For each width, the sum of (gradient × rounding error)²; and whether each input is signed."""
-    harm: dict[Choice, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    signed: dict[fx.Node, bool] = defaultdict(bool)
-    inputs: dict[Op, Tensor] = {}
-
-    def visit(node: fx.Node, op: Op, args: list[tuple[Any, ...]]) -> list[Any]:
-        if op not in layers:
-            return [op(*args[0])]
-        inputs[op] = args[0][0].view_as(args[0][0]).requires_grad_()
-        return [op(inputs[op])]
-
-    def add(choice: Choice, values: Tensor, grad: Tensor, has_sign: bool) -> None:
-        for bits in range(LEAST_BITS, getattr(graph.target.precision, choice[0]).max + 1):
-            low, high = code_range(bits, has_sign)
-            by_row = choice[0] == "weight_bits"
-            bound = channel_ranges(values, high, 0)[:, None] if by_row else tensor_range([values], high, has_sign)
-            step = bound.clamp(min=1e-30) / high
-            harm[choice][bits] += (
-                (((values / step).round().clamp(low, high) * step - values) * grad).square().sum().item()
+    def _spending(
+        self, graph: Graph, groups: list[Group], plain: np.ndarray, limits: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        # Small tiles that share arrays are counted only once they are placed.
+        arrays, units = math.inf if _shares_arrays(graph) else limits[0], np.maximum(plain[1:], 1)
+        least_return = 1e-9 * plain[HARM]
+        if not self.limits:
+            yield from spend(
+                groups, np.array([arrays, max(limits[1], _MOST_ENERGY * plain[ENERGY])]), units, _STEEP_RETURN
             )
+            least_return = max(_LEAST_RETURN, _LEAST_SHARE * total_of(groups)[HARM])
+        yield from spend(groups, np.array([arrays, max(limits[1], total_of(groups)[ENERGY])]), units, least_return)
 
-    with gradients_everywhere(graph), stand_ins(layers) as weights:
-        for batch in context.batches[:_BATCHES]:
-            loss = task_loss([each for each in graph.run_nodes([batch], visit)[0] if each.requires_grad], None)
-            if loss is None:
-                raise CimcError(
-                    "the model has no float output to measure the harm on", "choose the widths with --layers"
-                )
-            grads = torch.autograd.grad(
-                loss, [*weights, *map(inputs.__getitem__, layers)], allow_unused=True, materialize_grads=True
+    def _freedom(self, graph: Graph, target: AnalogTarget, finished: bool) -> Freedom:
+        most = MOST_COLUMN_COPIES if self.limits or self.spare_arrays else _DEFAULT_COPIES
+        # With one gain for a whole array, tiles can be packed only as long as their gains stay equal.
+        needs_room = graph.packed and not _shares_arrays(graph)
+        copies = (self.copies or self.spare_arrays) and target.array.max_copies != 1 and not needs_room
+        return Freedom(
+            narrow=bool(self.limits),
+            widen=not finished,
+            centre=self.copies and not finished,
+            most_copies=most if copies else 1,
+        )
+
+    def _limits(self, graph: Graph, target: AnalogTarget, plain: np.ndarray) -> np.ndarray:
+        """On arrays and on energy."""
+        arrays, energy = arrays_needed(planned_layers(graph), target, graph.packed), math.inf
+        allowed: float = math.floor(_MORE_ARRAYS * arrays)
+        if self.limits.arrays is not None:
+            allowed = self.limits.arrays
+        elif self.limits.loss is not None:
+            allowed = math.inf
+        elif self.spare_arrays and not self.limits:
+            whole_chips = -(-arrays // target.array.per_chip) * target.array.per_chip
+            allowed = max(allowed, min(whole_chips, self.spare_arrays * arrays))
+        if self.limits.energy_pj is not None:
+            energy = self.limits.energy_pj
+        elif not (self.limits or self.spare_arrays):
+            energy = _MORE_ENERGY * plain[ENERGY]
+        return np.array([min(allowed, target.array.most_arrays or math.inf), energy])
+
+    def _within_loss(
+        self, graph: Graph, context: Context, groups: list[Group], path: list[tuple[float, Chosen]]
+    ) -> int:
+        """The first point of the path that a trial finds within the loss. Each trial corrects the next guess."""
+        wanted, harms = self.limits.loss or 0.0, np.array([harm for harm, _ in path])
+        failing, meeting, losses = -1, len(path), dict[int, float]()
+        index = min(int(np.searchsorted(-harms, -0.02 * wanted)), len(path) - 1)
+        for trial in context.track(range(_TRIALS + 1), "trying mappings", _TRIALS + 1):
+            _take(groups, path[index][1])
+            _apply(graph, groups, budgeted=True, finished=False)
+            losses[index] = context.try_out(self, graph).points_lost
+            failing, meeting = (failing, index) if losses[index] <= wanted else (index, meeting)
+            if meeting - failing == 1 or (trial >= _TRIALS - 1 and meeting < len(path)):
+                break
+            # Small errors cost points in proportion to their harm.
+            guess = np.searchsorted(-harms, -harms[index] * np.clip(0.9 * wanted / max(losses[index], 1e-9), 0.1, 4))
+            index = int(np.clip(guess, failing + 1, meeting - 1)) if trial < _TRIALS - 1 else len(path) - 1
+        if meeting == len(path):
+            raise CimcError(
+                f"no mapping keeps to loss={wanted:g}: the best one loses {min(losses.values()):.2g} points",
+                "allow more loss, arrays or energy; or leave loss= out, and train the build",
             )
-            for index, layer in enumerate(layers):
-                x, source = inputs[layer].detach(), sources[layer]
-                signed[source] |= bool(x.min() < 0)
-                add(("input_bits", source), x, grads[len(layers) + index], signed[source])
-                filters, grad = (layer.as_filters(each).flatten(1) for each in (layer.weight.detach(), grads[index]))
-                add(("weight_bits", layer), filters, grad, True)
-    return harm, signed
+        return meeting
+
+
+def _groups(graph: Graph, context: Context, target: AnalogTarget, freedom: Freedom) -> list[Group]:
+    """At their present widths and choices."""
+    groups = []
+    by_input = harms_of(Influence(graph, context.batches))
+    for quantizer, every in context.track(by_input.items(), "measuring harm", len(by_input)):
+        if harms := [harm for harm in every if harm.layer.weight_quantizer]:
+            widths = input_widths([harm.layer for harm in every], target, freedom)
+            tables = [table_of(harm, widths, len(harms), target, freedom) for harm in harms]
+            ranges = [harms[0].input.ranges[harms[0].candidate_ranges(bits)[1]].item() for bits in widths]
+            groups.append(Group(quantizer, widths, ranges, tables, widths.index(quantizer.bits), [0] * len(tables)))
+    return groups
+
+
+def _chosen(groups: list[Group]) -> Chosen:
+    return [(group.width, list(group.choices)) for group in groups]
+
+
+def _take(groups: list[Group], chosen: Chosen) -> None:
+    for group, (width, choices) in zip(groups, chosen, strict=True):
+        group.width, group.choices = width, list(choices)
+
+
+def _shares_arrays(graph: Graph) -> bool:
+    return graph.packed and graph.analog_target().array.gain_scope == "tile"
+
+
+def _arrays(graph: Graph, groups: list[Group]) -> int:
+    """How many the present choices take."""
+    layers = planned_layers(graph)
+    plans = [layer.plan for layer in layers]
+    for group in groups:
+        for table, choice in zip(group.tables, group.choices, strict=True):
+            table.layer.plan = table.layer.plan.model_copy(update=table.choices[choice]._asdict())
+    needed = arrays_needed(layers, graph.analog_target(), graph.packed)
+    for layer, plan in zip(layers, plans, strict=True):
+        layer.plan = plan
+    return needed
+
+
+def _check_affordable(graph: Graph, groups: list[Group], limits: np.ndarray) -> None:
+    arrays, energy = _arrays(graph, groups), total_of(groups)[ENERGY]
+    if arrays > limits[0] or energy > limits[1]:
+        least = f"{arrays} arrays" if arrays > limits[0] else f"{energy / 1e6:.4g} uJ"
+        raise CimcError(f"the narrowest widths still need {least}", "raise the budget, or keep layers --digital")
+
+
+def _apply(graph: Graph, groups: list[Group], budgeted: bool, finished: bool) -> None:
+    """Write the choices into the plans, and bring the quantizers and the tiles into line."""
+    for group in groups:
+        if not finished and group.source.bits != group.widths[group.width]:
+            group.source.set_bits(group.widths[group.width])
+            group.source.set_range(torch.tensor(group.ranges[group.width]))
+        for table, index in zip(group.tables, group.choices, strict=True):
+            layer, before = table.layer, table.layer.plan
+            centred = bool(table.centred[group.width, index])
+            layer.replan(**table.choices[index]._asdict(), centred=centred, budgeted=budgeted)
+            for sharing in (other for other in graph.every(Layer) if other.source is layer.source):
+                sharing.replan(input_bits=group.widths[group.width])
+            follow_plan(layer, graph)
+            if isinstance(layer, ArrayLayer) and layer.plan != before:
+                layer.tile_map = None
+    if not finished:
+        for layer in graph.every(Layer):
+            if layer.weight_quantizer:
+                layer.weight_quantizer.calibrate([layer.filters()])
+
+
+def follow_plan(layer: Layer, graph: Graph) -> None:
+    """Give a layer's weight quantizer the planned width and copies, keeping its range."""
+    if layer.weight_quantizer and layer.weight_bits:
+        layer.weight_quantizer.set_bits(layer.weight_bits)
+        layer.weight_quantizer.set_column_copies(layer.plan.column_copies)
+        layer.weight_quantizer.noise = weight_noise(layer, graph.target)
+
+
+def _finding(plain: np.ndarray, chosen: np.ndarray, target: AnalogTarget) -> dict[str, Any]:
+    names = {"harm": HARM, "tiles": ARRAYS} | ({"energy_pj": ENERGY} if has_energy(target) else {})
+    return {
+        mapping: {name: float(f"{values[index]:.6g}") for name, index in names.items()}
+        for mapping, values in (("plain", plain), ("chosen", chosen))
+    }

@@ -24,10 +24,13 @@ class Fit(Pass):
     needs, leaves = Stage.PLANNED, Stage.PLANNED
 
     packed: bool = False
+    budgeted_arrays: int | None = None  # where the budget keeps within the chips, all layers stay
 
     def run(self, graph: Graph, context: Context) -> None:
         target, graph.packed = graph.target, self.packed
         if not (isinstance(target, AnalogTarget) and (limit := target.array.most_arrays)):
+            return
+        if self.budgeted_arrays is not None and self.budgeted_arrays <= limit:
             return
         layers = planned_layers(graph)
 

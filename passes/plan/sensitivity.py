@@ -33,7 +33,7 @@ class Sensitivity(Pass):
     name = "sensitivity"
     needs, leaves = Stage.CANONICAL, Stage.PLANNED
 
-    threshold: float = 1.0
+    threshold: float | None = None  # None is 1, and lets the search widen layers
     input_bits: int | None = None  # pinned for every layer but the first and the last
     weight_bits: int | None = None
     widest_last: bool = True
@@ -45,7 +45,7 @@ class Sensitivity(Pass):
         for name in ("input_bits", "weight_bits"):
             if getattr(self, name) is not None:
                 check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)
-        if math.isnan(self.threshold):
+        if math.isnan(self.threshold or 0):
             raise CimcError("the threshold is not a number", "give an LGVR, such as 1")
         widest = self._widest(layers)
         inner = [layer for layer in layers if layer not in widest]
@@ -63,6 +63,7 @@ class Sensitivity(Pass):
                 layer.replan(
                     input_bits=self._width(precision.input_bits, ratio, layer in widest, pins.input_bits),
                     weight_bits=self._width(precision.weight_bits, ratio, layer in widest, pins.weight_bits),
+                    fixed=() if self.threshold is None else ("input_bits", "weight_bits"),
                     tile_rows=pins.tile_rows,
                     column_copies=pins.column_copies or 1,
                 )
@@ -75,10 +76,10 @@ class Sensitivity(Pass):
             if (bits := getattr(layer, name)) and not getattr(layer.pins, name):
                 widths = [getattr(each.target.precision, name) for each in (context.previous or graph, graph)]
                 old, new = (self._width(each, layer.plan.sensitivity or 0, layer in widest, None) for each in widths)
-                setattr(layer, name, max(LEAST_BITS, min(bits + (new or bits) - (old or bits), widths[1].max)))
+                layer.replan(**{name: max(LEAST_BITS, min(bits + (new or bits) - (old or bits), widths[1].max))})
         for layer in layers:
             if layer.source:
-                layer.input_bits = max(other.input_bits or 0 for other in layers if other.source is layer.source)
+                layer.replan(input_bits=max(other.input_bits or 0 for other in layers if other.source is layer.source))
             layer.set_bits(layer.input_bits, layer.weight_bits)
             if layer.weight_quantizer:
                 layer.weight_quantizer.noise = weight_noise(layer, graph.target)
@@ -92,7 +93,13 @@ class Sensitivity(Pass):
     def _width(self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None) -> int | None:
         if pinned:
             return pinned if isinstance(pinned, int) else None
-        return widths.max if widest else widths.high if ratio >= self.threshold else widths.low
+        return (
+            widths.max
+            if widest
+            else widths.high
+            if ratio >= (1 if self.threshold is None else self.threshold)
+            else widths.low
+        )
 
 
 @torch.enable_grad()

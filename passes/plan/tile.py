@@ -29,21 +29,25 @@ class Tile(Pass):
     needs, leaves = Stage.LOWERED, Stage.TILED
 
     def run(self, graph: Graph, context: Context) -> None:
-        self.refit(graph, context)
+        give_tiles(graph)
 
     def refit(self, graph: Graph, context: Context) -> None:
-        """A layer keeps its tile map. One without gets a new map, and gains that are yet to be calibrated."""
-        for _, layer in graph.calls(ArrayLayer):
-            if layer.tile_map and layer.gains:
-                continue
-            layer.tile_map = layer.tile_map or _planned_tiles(layer)
-            fresh = _fresh_gains(layer, layer.tile_map)
-            if layer.gains is None:
-                layer.gains = fresh
-                graph.add_op(fresh, "gains")
-            for name, tensor in layer.gains.state_dict(keep_vars=True).items():
-                tensor.data, tensor.grad = getattr(fresh, name).data.to(graph.device), None
-        place(graph)
+        give_tiles(graph)
+
+
+def give_tiles(graph: Graph) -> None:
+    """A layer keeps its tile map. One without gets a new map, and gains that are yet to be calibrated."""
+    for _, layer in graph.calls(ArrayLayer):
+        if layer.tile_map and layer.gains:
+            continue
+        layer.tile_map = layer.tile_map or _planned_tiles(layer)
+        fresh = _fresh_gains(layer, layer.tile_map)
+        if layer.gains is None:
+            layer.gains = fresh
+            graph.add_op(fresh, "gains")
+        for name, tensor in layer.gains.state_dict(keep_vars=True).items():
+            tensor.data, tensor.grad = getattr(fresh, name).data.to(graph.device), None
+    place(graph)
 
 
 def _planned_tiles(layer: ArrayLayer) -> TileMap:

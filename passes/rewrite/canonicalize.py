@@ -10,6 +10,7 @@ from cimc.capture.markers import BATCH_NORM, DROPOUT, STATES
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph, Stage, first_input
 from cimc.ir.operators import aten
+from cimc.ir.rewriter import Rewriter
 from cimc.kernels.patches import Window
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.layer import Layer
@@ -37,7 +38,7 @@ class Canonicalize(Pass):
                 node.replace_all_uses_with(first_input(node))
             elif node.target is DROPOUT:
                 dropout = Dropout(node.meta["origin"] or "dropout", *node.args[1:])
-                graph.replace(node, graph.call(dropout, node.args[:1], node))
+                Rewriter(graph).replace(node, dropout)
             elif node.target is aten.copy.default:  # what `y[i] = v` becomes; it has no derivative
                 with graph.fx.inserting_before(node):
                     source = graph.fx.call_function(aten.type_as.default, (node.args[1], node.args[0]))
@@ -48,7 +49,7 @@ class Canonicalize(Pass):
                 _to_loop(graph, node, constants)
             elif "dropout" in node.meta:
                 rate = DropoutRate(node.meta["origin"], node.meta.pop("dropout"))
-                node.update_kwarg("dropout_p", graph.call(rate, (), node, "dropout"))
+                node.update_kwarg("dropout_p", Rewriter(graph).call(rate, before=node, role="dropout"))
             else:
                 to_layer(graph, node, constants)
         graph.prune()
@@ -72,14 +73,14 @@ def _to_batch_norm(graph: Graph, node: fx.Node, constants: Weights) -> None:
     scale, shift = (constants.parameter(tensor) if tensor and plain else None for tensor in (weight, bias))
     # Each call keeps statistics of its own, since the chip's errors differ from call to call.
     statistics = constants.value(mean).clone(), constants.value(var).clone()
-    result = graph.call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), (x,), node)
+    result = Rewriter(graph).call(BatchNorm(name, scale, shift, *statistics, momentum, eps, frozen), x, before=node)
     for operator, tensor in ((aten.mul.Tensor, weight), (aten.add.Tensor, bias)):
         if tensor and not plain:
             with graph.fx.inserting_before(node):
                 shape = [-1] + [1] * (len(node.meta["shape"]) - 2)
                 channels = graph.fx.call_function(aten.reshape.default, (tensor, shape))
                 result = graph.fx.call_function(operator, (result, channels))
-    graph.replace(node, result)
+    Rewriter(graph).redirect(node, result)
 
 
 def _to_loop(graph: Graph, node: fx.Node, constants: Weights) -> None:
@@ -98,7 +99,7 @@ def _to_loop(graph: Graph, node: fx.Node, constants: Weights) -> None:
         if layer.mask is not None:
             layer.weight.data *= layer.mask  # `HiddenStates` reads the parameter alone
     start = HiddenStates(origin, cell, layers[-1].weight, offsets, layers[0].weight if projection else None)
-    value = graph.call(start, (gates, state), node, "hidden")
+    value = Rewriter(graph).call(start, gates, state, before=node, role="hidden")
     for layer in layers:
-        value = graph.call(layer, (value,), node)
-    graph.replace(node, graph.call(Recurrence(origin, cell), (value, gates, state), node))
+        value = Rewriter(graph).call(layer, value, before=node)
+    Rewriter(graph).redirect(node, Rewriter(graph).call(Recurrence(origin, cell), value, gates, state, before=node))

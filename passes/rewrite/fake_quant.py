@@ -76,7 +76,8 @@ def _quantize_input(graph: Graph, sharing: list[tuple[fx.Node, Layer]]) -> None:
     else:
         rewriter.insert_after(value, quantizer, only_for=nodes, role="input")
     for layer in layers:
-        layer.source, layer.input_bits = quantizer, bits
+        layer.source = quantizer
+        layer.replan(input_bits=bits)
 
 
 def _unit_factors(graph: Graph, layers: list[Layer], path: list[fx.Node]) -> Tensor | None:

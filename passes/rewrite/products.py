@@ -8,11 +8,14 @@ from torch import fx
 
 from cimc.ir.graph import Graph, first_input
 from cimc.ir.operators import arguments, aten, base_name
+from cimc.ir.rewriter import Rewriter
 from cimc.kernels.patches import Window
 from cimc.ops.layer import Layer, Layout, Spread
 from cimc.passes.rewrite.weights import Weights
 
 _WEIGHT_SUFFIX = r"([._]weight(_orig|_[gv])?|\.parametrizations\.weight\.original\d*)$"
+
+_MASK = 1e4 - 1  # the least that is in use is -10,000
 
 
 def to_layer(graph: Graph, node: fx.Node, constants: Weights) -> None:
@@ -47,7 +50,7 @@ class _Rewrite:
             return self.graph.fx.call_function(target, args)
 
     def finish(self, result: fx.Node) -> None:
-        self.graph.replace(self.node, result)
+        Rewriter(self.graph).redirect(self.node, result)
 
     def linear(self, x: Any, weight: Any, bias: Any, transposed: bool) -> fx.Node:
         while _is_transpose(weight):
@@ -70,7 +73,9 @@ class _Rewrite:
                 reach, padding, stride, _each_axis(given["output_padding"], rank), strict=True
             ):
                 margins = [full - pad, full - pad + extra - (step - 1), *margins]
-            x = self.graph.call(Spread(self.name(given["weight"]), stride, tuple(margins)), (x,), self.node, "spread")
+            x = Rewriter(self.graph).call(
+                Spread(self.name(given["weight"]), stride, tuple(margins)), x, before=self.node, role="spread"
+            )
             stride, padding = (1,) * rank, (0,) * rank
         elif given["padding"] == "same" and any(span % 2 for span in reach):
             x = self.host(aten.pad.default, x, [side for span in reversed(reach) for side in (0, span % 2)])
@@ -78,11 +83,15 @@ class _Rewrite:
         result = self.layer(x, given["weight"], given["bias"], window, "transposed" if transposed else "out_in")
         return self.host(aten.squeeze.dim, result, 0) if unbatched else result
 
+    def is_bias(self, node: fx.Node) -> bool:
+        """A mask such as -1e9 is added on the host instead, where it sets no fixed-point scale."""
+        return self.constants.is_plain(node) and bool(self.constants.value(node).min() > -_MASK)
+
     def layer(self, x: Any, weight: Any, bias: Any, window: Window, layout: Layout) -> fx.Node:
         parameter, mask = self.constants.masked(weight)
         layer = Layer(self.name(weight), parameter, None, window, layout, mask=mask)
-        result = self.graph.call(layer, (x,), self.node)
-        if bias in self.constants and bias.meta["shape"] == (layer.columns,) and self.constants.is_plain(bias):
+        result = Rewriter(self.graph).call(layer, x, before=self.node)
+        if bias in self.constants and bias.meta["shape"] == (layer.columns,) and self.is_bias(bias):
             layer.bias = self.constants.parameter(bias)
         elif bias is not None:
             shaped = self.host(aten.reshape.default, bias, [-1] + [1] * layer.rank) if layer.rank else bias

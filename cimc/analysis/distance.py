@@ -1,0 +1,108 @@
+"""How far a model's outputs are from the float model's, without labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cimc.ir.graph import Batch, Graph
+from cimc.ir.model import evaluating
+from cimc.ops.execution import Chip
+
+_VOCABULARY = 1000  # from this many, the last axis of a sequence is taken for scores
+_TEMPERATURE = 2.0  # so that samples of which the model is sure count too
+_FAR = 0.2  # of the answers, or of the output's size
+_GREATEST_LOGIT = 100  # in the median; larger values are some other quantity
+_SHARE_OF_VALUES = 0.02  # scores might be values to match after all
+_FIRST_CHIP = 2**33  # far from the seeds that `cimc eval` and training use
+
+
+def are_scores(output: Tensor) -> bool:
+    """Whether an output looks like logits along its last axis."""
+    if output.ndim == 2 and output.shape[1] > 1:
+        return not output.is_floating_point() or not output.abs().median() > _GREATEST_LOGIT
+    return output.ndim == 3 and output.shape[2] >= _VOCABULARY
+
+
+def harm_between(outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+    """The measure that the passes minimise: half the relative squared error and, for scores, the KL divergence."""
+    total = outputs[0].new_zeros((), dtype=torch.float32)
+    for ours, theirs in zip(outputs, wanted, strict=True):
+        if theirs.is_floating_point() and theirs.numel():
+            ours, weights = ours.float(), _weights(theirs)
+            squared = ((ours - theirs).where(weights > 0, 0) * weights).square().sum() / 2
+            total = total + (_divergence(ours, theirs) + _SHARE_OF_VALUES * squared if are_scores(theirs) else squared)
+    return total
+
+
+def random_direction(output: Tensor) -> Tensor:
+    """A gradient for a float output. Its product with a small error has twice that error's harm as its mean square."""
+    output = output.detach()
+    direction = torch.randn_like(output) * _weights(output)
+    if not are_scores(output):
+        return direction
+    shares = (output / _TEMPERATURE).softmax(-1).nan_to_num(0)
+    draws = shares.sqrt() * torch.randn_like(shares)
+    centred = (draws - shares * draws.sum(-1, keepdim=True)) * (shares.shape[-1] / shares.numel()) ** 0.5
+    return centred + _SHARE_OF_VALUES**0.5 * direction
+
+
+def _weights(output: Tensor) -> Tensor:
+    """One over the output's norm, and 0 at masked values, which are infinite or dwarf all others."""
+    sizes = output.abs().nan_to_num(torch.inf, torch.inf)
+    counted = sizes < 1e8
+    return counted / sizes.where(counted, 0).norm().clamp(min=1e-12)
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    ours, theirs = ((each.clamp(min=-1e30) / _TEMPERATURE).log_softmax(-1) for each in (ours, theirs))
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean() * _TEMPERATURE**2
+
+
+@dataclass(frozen=True)
+class Distance:
+    harm: float
+    relative_error: float  # the root mean square of the outputs' error, over that of the float outputs
+    agreement: float | None  # for scores: the share of answers that equal the float model's
+    points_lost: float  # for scores, as the float model's own probabilities expect; else the relative error, in %
+    samples: int
+
+    @property
+    def is_far(self) -> bool:
+        return self.relative_error > _FAR if self.agreement is None else self.agreement < 1 - _FAR
+
+
+def float_outputs(float_graph: Graph, batches: Sequence[Batch]) -> list[list[Tensor]]:
+    with evaluating(float_graph):
+        return [float_graph(*batch) for batch in batches]
+
+
+def distance_of(graph: Graph, batches: Sequence[Batch], wanted: Sequence[Sequence[Tensor]], chips: int = 4) -> Distance:
+    """On noisy chips, always the same ones, which share the batches. Fewer batches than chips run more than once."""
+    harm = errors = power = agreeing = lost = answers = 0.0
+    runs, before = max(chips, len(batches)), graph.mode
+    try:
+        with evaluating(graph):
+            for index in range(runs):
+                graph.set_mode(chip=Chip((_FIRST_CHIP + index * chips // runs,)))
+                outputs, floats = graph(*batches[index % len(batches)]), wanted[index % len(batches)]
+                harm += harm_between(outputs, floats).item() / runs
+                pairs = [pair for pair in zip(outputs, floats, strict=True) if pair[1].is_floating_point()]
+                for ours, theirs in pairs:
+                    counted = _weights(theirs) > 0
+                    errors += (ours - theirs)[counted].square().sum().item()
+                    power += theirs[counted].square().sum().item()
+                if pairs and are_scores(pairs[0][1]):
+                    ours, theirs = pairs[0]
+                    shares, answer = theirs.softmax(-1), ours.argmax(-1, keepdim=True)
+                    agreeing += (answer[..., 0] == theirs.argmax(-1)).sum().item()
+                    lost += (shares.amax(-1, keepdim=True) - shares.gather(-1, answer)).sum().item()
+                    answers += answer.numel()
+    finally:
+        graph.set_mode(before)
+    error = (errors / max(power, 1e-30)) ** 0.5
+    samples = sum(len(batch[0]) if batch[0].ndim else 1 for batch in batches)
+    if answers:
+        return Distance(harm, error, agreeing / answers, 100 * lost / answers, samples)
+    return Distance(harm, error, None, 100 * error, samples)

@@ -1,0 +1,48 @@
+"""What an ADC does to a sample of partial sums, for all who choose gains, ranges or copies."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cimc.hardware.target import AnalogTarget
+from cimc.kernels.devices import cell_error
+
+# Clipping takes from the strongest signals in every layer alike, so its errors add up where random ones do not.
+CLIPPING_WEIGHT = 4
+_DITHER_VARIANCE = 1 / 6  # between the cells of two column copies, on average
+
+
+class AdcError(NamedTuple):
+    """Squared errors after the shift-add, as [gain, column]."""
+
+    shared: Tensor  # what all column copies have in common, with clamping weighted
+    own: Tensor  # what averages out over them
+
+    def with_copies(self, column_copies: Tensor | int) -> Tensor:
+        return self.shared + self.own / column_copies
+
+
+def scatter_of(pulses: Tensor, target: AnalogTarget, dithered: bool, row_copies: int) -> Tensor:
+    """The variance of a partial sum from copy to copy and from chip to chip, in cell units. Rows are the last axis."""
+    of_cells = cell_error(target) ** 2 / row_copies + (_DITHER_VARIANCE if dithered else 0)
+    return pulses.square().sum(-1) * of_cells + (target.noise.read / (target.dac.levels[-1] * row_copies)) ** 2
+
+
+def adc_error(sums: Tensor, scatter: Tensor, places: Tensor, gains: Tensor, codes: tuple[int, int]) -> AdcError:
+    """The error for `sums[pulse, position, column]` at each gain, where `scatter` is their variance over copies.
+
+    Scatter that spans a code makes the rounding error random. With less, every copy rounds the same way.
+    """
+    shared, own = [], []
+    for gain in gains.tolist():
+        analog = sums * gain
+        inside = analog.clamp(*codes)
+        sameness = torch.exp(-2 * math.pi**2 * gain**2 * scatter)
+        rounding = torch.tensordot(places, inside.round().sub_(inside).mul_(sameness), 1)
+        clamping = torch.tensordot(places, inside.sub_(analog), 1)
+        shared.append(rounding.square_().add_(clamping.square_(), alpha=CLIPPING_WEIGHT).mean(0) / gain**2)
+        random = torch.tensordot(places.square(), 1 - sameness.square(), 1).mean(0) / (12 * gain**2)
+        own.append(random.expand_as(shared[-1]))
+    return AdcError(torch.stack(shared), torch.stack(own))

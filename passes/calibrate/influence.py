@@ -1,0 +1,168 @@
+"""Measures how much an error at each place of a graph harms its output, to first order.
+
+A random gradient goes back from the outputs of the unrounded model. Half the mean square of its product with an error
+is that error's harm, as `analysis.distance` defines it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from cimc.analysis.distance import random_direction
+from cimc.capture.gradients import gradients_everywhere
+from cimc.ir.graph import Batch, Graph
+from cimc.ir.inspection import Unrounded
+from cimc.ir.model import evaluating
+from cimc.kernels.patches import patches_of
+from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
+from cimc.passes.calibrate.calibration import channel_means
+
+PER_OCTAVE = 4  # ranges that can be told apart
+_BELOW, _ABOVE = 20 * PER_OCTAVE, 8 * PER_OCTAVE  # bins on either side of a quantizer's present range
+_POSITIONS = 256  # of each layer's input, kept to simulate its ADC
+_LEAST_SHARE = 0.25  # of the harm that errors would do if they were independent
+_SAMPLED_COLUMNS, _SAMPLED_ROWS = 32, 576
+
+
+class InputInfluence:
+    """A quantizer's input by size, in bins whose edges are the ranges to choose from."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.signed, self.present = quantizer.signed, quantizer.step().item() * quantizer.codes[1]
+        self.ranges = self.present * torch.exp2(torch.arange(-_BELOW, _ABOVE + 1).double() / PER_OCTAVE)
+        self._power = torch.zeros(len(self.ranges) + 1, dtype=torch.float64)  # Σ g², in each bin
+        # The harm of clipping at each range, and of rounding to zero all that lies below it.
+        self._clipped, self._crushed = torch.zeros(2, len(self.ranges), dtype=torch.float64)
+
+    def add(self, x: Tensor, gradient: Tensor) -> None:
+        """Errors that follow from the values add up over a sample, so each sample is summed before it is squared."""
+        x, gradient = (each.reshape(len(each) if each.ndim > 1 else 1, -1) for each in (x, gradient))
+        sizes, outward = x.abs() if self.signed else x.clamp(min=0), gradient * x.sign()
+        octaves = (sizes / self.present).clamp_(min=2.0**-30).log2_().nan_to_num_(0)
+        bins = octaves.mul_(PER_OCTAVE).add_(_BELOW + 1).clamp_(0, len(self.ranges)).long()
+        power, pull, moment = (
+            values.new_zeros(len(x), len(self._power)).scatter_add_(1, bins, values).double().cpu()
+            for values in (outward.square(), outward, outward * sizes)
+        )
+        self._power += power.sum(0)
+        below = moment.cumsum(1)[:, :-1]
+        above, pull_above = (each.flip(1).cumsum(1).flip(1)[:, 1:] for each in (moment, pull))
+        self._clipped += (above - pull_above * self.ranges).square().sum(0)
+        self._crushed += below.square().sum(0)
+
+    def harm(self, largest_code: int) -> Tensor:
+        """For each of `ranges`: of clipping, of values that round to zero, and of the others' rounding."""
+        own, running = torch.arange(len(self.ranges)), self._power.cumsum(0)
+        half_step = (own - round(PER_OCTAVE * np.log2(2 * largest_code))).clamp(min=0)
+        rounding = (running[own] - running[half_step]) * (self.ranges / largest_code) ** 2 / 12
+        # Before a normalisation, shrinking all values is harmless to first order. Each one's own error still tells.
+        sizes = torch.cat([self.ranges[:1] * 0, self.ranges])  # the least of each bin
+        cut = (sizes - self.ranges[:, None]).clamp(min=0).square() @ self._power
+        lost = (self._power * sizes.square()).cumsum(0)[half_step]
+        together = self._clipped + self._crushed[half_step]
+        return torch.maximum(together, _LEAST_SHARE * (cut + lost)) + rounding
+
+    @property
+    def present_index(self) -> int:
+        return _BELOW
+
+
+@dataclass
+class LayerInfluence:
+    of_outputs: Tensor  # for each column: the harm of independent errors of variance 1 at every position
+    of_weights: Tensor  # the same for errors of its weights
+    of_centred_weights: Tensor  # the same, where each input channel's mean is taken off
+    means: Tensor | None = None  # those means
+    of_positions: list[list[Tensor]] = field(default_factory=list)  # by batch and call: the same, for each position
+    inputs: list[Tensor] = field(default_factory=list)  # [position, group, row]: a sample, of some groups and rows
+
+
+class Influence(Unrounded):
+    """Of each quantizer's input and of each layer, on a sample of the batches."""
+
+    def __init__(self, graph: Graph, batches: Sequence[Batch], most_samples: float = 256) -> None:
+        super().__init__(graph)
+        self.inputs: dict[Quantizer, InputInfluence] = {}
+        self.layers = {
+            layer: LayerInfluence(*torch.zeros(3, layer.columns, dtype=torch.float64))
+            for _, layer in graph.calls(Layer)
+        }
+        sizes = np.cumsum([len(batch[0]) if batch[0].ndim else 1 for batch in batches])
+        batches = batches[: int(np.searchsorted(sizes, most_samples)) + 1]
+        self._positions, self._rng = -(-_POSITIONS // len(batches)), np.random.default_rng(0)
+        self._anchor = torch.zeros((), device=graph.device, requires_grad=True)  # every watched value depends on it
+        with evaluating(graph), gradients_everywhere(graph), torch.enable_grad():
+            for batch, share in zip(batches, np.diff(sizes, prepend=0) / sizes[len(batches) - 1], strict=False):
+                self._measure(batch, float(share))
+
+    def _measure(self, batch: Batch, share: float) -> None:
+        self._filters = {layer: layer.filters().detach().requires_grad_() for layer in self.layers}
+        self._sums = {
+            layer: self._anchor.new_zeros(layer.columns) for layer in self.layers
+        }  # of the outputs' gradients
+        for influence in self.layers.values():
+            influence.of_positions.append([])
+        outputs = [output for output in self.graph.run_nodes([batch], self.visit)[0] if output.requires_grad]
+        if not outputs:
+            return
+        directions = [random_direction(output) * (share / 2) ** 0.5 for output in outputs]
+        torch.autograd.backward(outputs, directions, inputs=[self._anchor, *self._filters.values()])
+        for layer, filters in self._filters.items():
+            if filters.grad is not None:
+                self._add_weights(layer, filters.grad)
+
+    def _add_weights(self, layer: Layer, gradient: Tensor) -> None:
+        influence = self.layers[layer]
+        influence.of_weights += _by_channel(gradient, 0)
+        if influence.means is not None:
+            groups = layer.window.groups
+            of_means = self._sums[layer].view(groups, -1, 1) * influence.means.view(groups, 1, -1)
+            centred = gradient - of_means.view(*gradient.shape[:2], *[1] * layer.rank)
+            influence.of_centred_weights += _by_channel(centred, 0)
+
+    def product(self, node: fx.Node, layer: Layer, x: Tensor) -> Tensor:
+        influence, result = self.layers[layer], layer.product(x, self._filters[layer], layer.bias)
+
+        def note(gradient: Tensor) -> None:
+            influence.of_outputs += _by_channel(gradient, layer.channel_axis)
+            self._sums[layer] += gradient.movedim(layer.channel_axis, -1).reshape(-1, layer.columns).sum(0)
+            influence.of_positions[-1].insert(
+                0, gradient.square().sum(layer.channel_axis).flatten().nan_to_num(0, 0).cpu()
+            )
+
+        result.register_hook(note)
+        if influence.means is None:
+            influence.means = channel_means(layer, [x])
+        if sum(map(len, influence.inputs)) < _POSITIONS:
+            influence.inputs.append(self._sample(layer, x))
+        return result
+
+    def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if quantizer not in self.inputs:
+            self.inputs[quantizer] = InputInfluence(quantizer)
+        values, x = x.detach(), x + self._anchor
+        x.register_hook(lambda gradient: self.inputs[quantizer].add(values, gradient.nan_to_num(0, 0, 0)))
+        return x
+
+    def _sample(self, layer: Layer, x: Tensor) -> Tensor:
+        patches = patches_of(x.detach().movedim(layer.channel_axis, -1).cpu().numpy(), layer.window)
+        chosen = patches.sample(self._rng.permutation(len(patches.bases))[: self._positions])
+        groups, rows = sampled_part(layer)
+        pieces = [chosen.matrix(slice(None), slice(group * layer.rows, group * layer.rows + rows)) for group in groups]
+        return torch.from_numpy(np.stack(pieces, 1))
+
+
+def sampled_part(layer: Layer) -> tuple[range, int]:
+    """The groups that speak for a layer's partial sums, and how many of their first rows."""
+    groups = layer.window.groups
+    return range(0, groups, -(-groups // _SAMPLED_COLUMNS)), min(layer.rows, _SAMPLED_ROWS)
+
+
+def _by_channel(gradient: Tensor, axis: int) -> Tensor:
+    squares = gradient.square().nan_to_num_(0, 0, 0)
+    others = [other for other in range(squares.ndim) if other != axis % squares.ndim]
+    return (squares.sum(others) if others else squares).double().cpu()

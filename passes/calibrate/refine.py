@@ -1,0 +1,162 @@
+"""The `refine` pass."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx
+
+from cimc.analysis.distance import distance_of, float_outputs, harm_between
+from cimc.capture.gradients import gradients_everywhere
+from cimc.ir.graph import Batch, Graph, Stage, samples_in
+from cimc.ir.inspection import Inspection
+from cimc.ir.model import evaluating
+from cimc.ir.values import norm_after, rescale_of
+from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.base import Op
+from cimc.ops.gains import Gains
+from cimc.ops.host import BatchNorm
+from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
+from cimc.passes.calibrate.calibration import calibrate_scales
+from cimc.pipeline.passes import Context, Pass
+
+_WORK, _MOST_WORK = 1.2e12, 6e12  # in float multiplications, for a model of _TYPICAL_MACS; it grows with the root
+_TYPICAL_MACS = 4e7
+_LEAST_SAMPLES, _MOST_EPOCHS, _LEAST_STEPS = 128, 8, 20
+_LEAST_HARM = 0.05  # below this, too little is to be won for the time
+_WEIGHT_RATE, _VECTOR_RATE, _STEP_RATE = 0.001, 0.002, 0.003  # each a share of the tensor's size
+_OF_BLOCKS = 3  # the weight of their mean error, against the harm to the output
+
+
+@dataclass(frozen=True)
+class Refine(Pass):
+    """Fit each block's output to the float model's by gradients, through the chip's own noisy forward pass.
+
+    A block is a layer with its BatchNorm. The pass needs real data and no labels, and keeps its result only if the
+    model's output gets nearer to float on the samples that were held out.
+    """
+
+    name = "refine"
+    needs: ClassVar[Stage] = Stage.FOLDED
+    leaves: ClassVar[Stage] = Stage.FOLDED
+    slow = True
+
+    def run(self, graph: Graph, context: Context) -> None:
+        batches = context.more_batches
+        if not context.held_out or (steps := _affordable_steps(graph, batches)) < _LEAST_STEPS:
+            return
+        float_graph = context.float_model()
+        wanted = float_outputs(float_graph, context.held_out)
+        if (before := distance_of(graph, context.held_out, wanted).harm) < _LEAST_HARM:
+            return
+        state = {key: tensor.clone() for key, tensor in graph.state_dict().items()}
+        optimizer = torch.optim.Adam(_parameter_groups(graph), betas=(0.9, 0.99), eps=1e-12, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min(1, (step + 1) / 5) * (1 - step / steps)
+        )
+        with _on_fresh_chips(graph):
+            for step in context.track(range(steps), "refining", steps):
+                _loss(graph, float_graph, batches[step % len(batches)]).backward()
+                optimizer.step()
+                schedule.step()
+                graph.zero_grad()
+        finite = all(parameter.isfinite().all() for parameter in graph.parameters())
+        after = distance_of(graph, context.held_out, wanted).harm if finite else math.inf
+        if not after < before:
+            graph.load_state_dict(state)
+        elif graph.stage == Stage.FOLDED:
+            calibrate_scales(graph, context.batches)
+        context.findings["refine"] = {"steps": steps, "before": before, "after": min(before, after)}
+
+    def refit(self, graph: Graph, context: Context) -> None:
+        """Weights stay as they are."""
+
+
+@dataclass(frozen=True)
+class RefineDigital(Refine):
+    """Fit each block's output to the float model's by gradients, through the quantizers. Needs real data."""
+
+    needs = leaves = Stage.QUANTIZED
+
+
+def _affordable_steps(graph: Graph, batches: list[Batch]) -> int:
+    """It follows from the model's size, not from a clock, so that a compile can be repeated."""
+    macs = work = 0.0
+    for _, layer in graph.calls(Layer):
+        reads = 0
+        if isinstance(layer, ArrayLayer):
+            quantizer = layer.weight_quantizer
+            reads = len(layer.target.pulse_places(*layer.drive)) * layer.target.cells(quantizer.bits)
+            reads *= quantizer.column_copies
+        macs, work = macs + layer.macs, work + layer.macs * (4 + reads / 2)  # the teacher, two gradients, and the chip
+    samples = sum(map(samples_in, batches))
+    if samples < _LEAST_SAMPLES or not macs:
+        return 0
+    allowed = min(_WORK * math.sqrt(max(1, macs / _TYPICAL_MACS)), _MOST_WORK)
+    return int(len(batches) * min(_MOST_EPOCHS, allowed / (work * samples)))
+
+
+def _parameter_groups(graph: Graph) -> list[dict[str, Any]]:
+    rates: dict[Tensor, float] = {}
+    for op in graph.every(Op):
+        if isinstance(op, Quantizer):
+            rates[op.log_step] = _STEP_RATE
+        elif isinstance(op, Layer | BatchNorm):
+            for parameter in op.parameters():
+                size = parameter.detach().square().mean().sqrt().item()
+                rates[parameter] = _WEIGHT_RATE * size if parameter.ndim > 1 else _VECTOR_RATE * max(size, 0.1)
+    # A tensor that the host reads too, such as a tied embedding, stays as it is.
+    on_host = set(graph.tensors.parameters())
+    free = [parameter for parameter in rates if parameter not in on_host and parameter.requires_grad]
+    return [{"params": [parameter], "lr": rates[parameter]} for parameter in free]
+
+
+@contextmanager
+def _on_fresh_chips(graph: Graph) -> Iterator[None]:
+    """Only the layers are in train mode, so they have new noise at each call, and the gains stay."""
+    latents = [latent for gains in graph.every(Gains) for latent in gains.parameters() if latent.requires_grad]
+    with evaluating(graph), gradients_everywhere(graph), torch.enable_grad():
+        for layer in graph.every(Layer):
+            layer.train()
+        try:
+            for latent in latents:
+                latent.requires_grad_(False)
+            yield
+        finally:
+            for latent in latents:
+                latent.requires_grad_(True)
+
+
+class _Blocks(Inspection):
+    """Runs a batch, and keeps each block's output by the key of its last op."""
+
+    def __init__(self, graph: Graph, batch: Batch) -> None:
+        super().__init__(graph)
+        self.found: dict[str, Tensor] = {}
+        self._keys = {op: key for key, op in graph.ops.items()}
+        self.outputs = graph.run_nodes([batch], self.visit)[0]
+
+    def unrounded(self, node: fx.Node, values: list[Tensor]) -> None:
+        op, rescale = self.graph.op(node), rescale_of(self.graph, node)
+        last = rescale.norm if rescale and rescale.norm else op
+        if isinstance(last, BatchNorm) or (isinstance(last, Layer) and not norm_after(self.graph, node)):
+            self.found[self._keys[last]] = values[0]
+
+
+def _loss(graph: Graph, float_graph: Graph, batch: Batch) -> Tensor:
+    with torch.no_grad():
+        wanted = _Blocks(float_graph, batch)
+    ours = _Blocks(graph, batch)
+    pairs = ((value, wanted.found.get(key)) for key, value in ours.found.items())
+    errors = [_mismatch(value, theirs) for value, theirs in pairs if theirs is not None and theirs.shape == value.shape]
+    return harm_between(ours.outputs, wanted.outputs) + _OF_BLOCKS * sum(errors) / max(1, len(errors))
+
+
+def _mismatch(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Like the relative squared error, except that shrinking a noisy value does not lower it."""
+    sizes = ours.norm() + 1e-12, theirs.norm() + 1e-12
+    return 2 * (1 - (ours * theirs).sum() / (sizes[0] * sizes[1])) + (sizes[0] / sizes[1]).log().square()
