@@ -2,13 +2,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel-test floor-test
+.PHONY: demo test slow-test lint wheel-test floor-test
 
 demo: .venv/.runs
 	$(BIN)/python examples/demo.py
 
 test: .venv/.develops
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile -m "not slow"
+
+slow-test: .venv/.develops
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto -m slow
 
 lint: .venv/.develops
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ ARMS = {
     "progressive QAT": {"stages": QAT_ONLY},
     "progressive QAT, BAT with fixed gains": {"stages": BOTH, "optimizer": {"gain_rate": 0.0}},
     "progressive QAT, BAT with trained gains": {"stages": BOTH},
-    "the same, gains at 20 times the rate": {"stages": BOTH, "optimizer": {"gain_rate": 0.02}},
+    "the same, with a gain_rate of 0.02": {"stages": BOTH, "optimizer": {"gain_rate": 0.02}},
     "BAT alone": {"stages": {"qat": 0.0, "bat": 1.0}},
 }
 

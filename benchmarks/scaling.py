@@ -35,7 +35,7 @@ def step(rows=None, input_bits=None):
     if rows:
         chip = find_backend("chipA").target
         target = chip.model_copy(update={"array": chip.array.model_copy(update={"rows": rows})})
-        model = cimc.compile(model, target, data=[x[:2]], input_bits=input_bits)
+        model = cimc.compile(model, target, data=[x[:2]], input_bits=input_bits, copies=False)
     model(x[:2]).sum().backward()
     return measured(lambda: model(x).sum().backward())
 

@@ -64,7 +64,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("Detr", "T5", "Whisper"))) for name in CASES],
+)
 def test_every_weight_goes_on_arrays_and_the_engines_agree_at_other_sizes(tmp_path, name):
     config, inputs = CASES[name]
     module = getattr(transformers, name)(config()).eval()

@@ -134,6 +134,7 @@ def test_arm_rescales_alike(on_arm, rows, limits, step):
 
 
 @has_native
+@pytest.mark.slow
 def test_the_kernels_tests_pass_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     runtime = (
         shutil.which("gcc")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from support import ROOT, mlp
 
@@ -65,6 +66,7 @@ def test_ranks_that_calibrate_on_different_batches_end_the_same(cli, tmp_path):
     assert first[2:4] == second[2:4] and first[4][1]["input_bits"] == second[4][1]["input_bits"] > 6
 
 
+@pytest.mark.slow
 def test_commands_share_batches_and_trials(cli):
     x = torch.randn(290, 12)  # two batches, once a tenth is held out
     np.savez("data.npz", x=x.numpy(), y=x[:, :4].argmax(1).numpy())

@@ -43,6 +43,7 @@ def test_the_example_adds_a_pass_a_file_and_a_board_in_another_process(cli):
         cimc.runtime.verify("b", driver)
 
 
+@pytest.mark.slow
 def test_a_new_backend_installs_and_passes_its_suite(cli, tmp_path):
     assert cli("new-backend", "My-chip")[0] == 0 and "already exists" in cli("new-backend", "My-chip")[2]
     assert "cannot name" in cli("new-backend", "../up")[2] and "already installed" in cli("new-backend", "chipa")[2]

@@ -68,6 +68,7 @@ def test_on_this_processor(case, seed):
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86")
 @pytest.mark.parametrize("cpu", ["Haswell", "Nehalem"], ids=["AVX2", "SSE4"])
+@pytest.mark.slow
 def test_without_vnni(case, cpu, pytestconfig):
     cases = [case(seed) for seed in seeds(pytestconfig)]
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", RUN_EACH, *(folder for folder, _ in cases)]

@@ -48,6 +48,7 @@ def test_a_task_draws_batches_scores_and_shows_its_shipped_model(data, tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_float_to_a_verified_export(cli, data, monkeypatch):
     monkeypatch.setattr(task_class("video"), "options", {"input_bits": 6, "copies": False, "quick": True})
     monkeypatch.setattr(task_class("video"), "recipe", {"epochs": 6})

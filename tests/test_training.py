@@ -287,6 +287,7 @@ def test_digital_exports_standard_qdq_with_packed_weights(tmp_path, bits, stored
     assert np.isclose(found, cimc.load(tmp_path)(x).detach().numpy(), atol=1e-4).all(1).mean() > 0.8
 
 
+@pytest.mark.slow
 def test_idle_arrays_go_to_row_copies_and_such_a_run_resumes(task, tmp_path, monkeypatch, any_weights_gain):
     start = cimc.compile(task[0], chip(array={"rows": 24, "per_chip": 6}), data=task[1])
     recipe, model = {"epochs": 1, "bat": {"copies": 4}}, copy.deepcopy(start)

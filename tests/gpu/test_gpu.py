@@ -31,6 +31,7 @@ def run(*command, **environment):
     and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
     reason="the interpreter of Triton 3.6 fails with NumPy 2.4",
 )
+@pytest.mark.slow
 def test_the_cases_pass_on_the_device_and_their_kernels_compile_to_tensor_core_code(tmp_path):
     run("-m", "pytest", "--tb=short", HERE / "device_cases.py", LAUNCHES=str(tmp_path / "launches"))
     if not torch.cuda.is_available():
