@@ -15,7 +15,8 @@ from cimc.kernels.library import available_paths
 assert cimc.__file__.startswith(sys.argv[1]), cimc.__file__
 print(available_paths())
 for line in ("zoo get mlp -o model.pt", "zoo get fashion-mnist-test -o x.npz",
-             "compile model.pt --target chipA --no-copies --quick", "run build/model-chipA --input x.npz --output y.npy"):
+             "compile model.pt --target chipA --no-copies --quick",
+             "run build/model-chipA --input x.npz --output y.npy"):
     try:
         main(line.split())
     except SystemExit as exit:
