@@ -164,3 +164,8 @@ def four_classes():
         nn.functional.cross_entropy(module(x[:1024]), y[:1024], label_smoothing=0.1).backward()
         optimizer.step()
     return module.eval(), list(zip(x[:1024].split(64), y[:1024].split(64), strict=True)), [(x[1024:], y[1024:])]
+
+
+def contents(folder):
+    """Every file's bytes, by its path within the folder."""
+    return {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}

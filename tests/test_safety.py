@@ -14,7 +14,7 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from support import assert_refused, chip, mlp
+from support import assert_refused, chip, contents, mlp
 from torch import nn
 
 import cimc
@@ -38,10 +38,6 @@ def original(tmp_path_factory):
 def build(original, tmp_path):
     np.save(tmp_path / "x.npy", X.numpy())
     return shutil.copytree(original, tmp_path / "build")
-
-
-def contents(folder):
-    return {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
 
 
 READERS = {

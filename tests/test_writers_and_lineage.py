@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_refused, mlp
+from support import ROOT, assert_refused, contents, mlp
 
 import cimc
 from cimc.storage import measurements
@@ -51,10 +51,6 @@ def trained(tmp_path_factory):
 def build(trained, tmp_path):
     np.save(tmp_path / "x.npy", X.numpy())
     return shutil.copytree(trained, tmp_path / "build")
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def logged_runs(build):

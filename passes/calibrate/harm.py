@@ -16,12 +16,12 @@ from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import rows_of
 from cimc.passes.calibrate.error_model import row_copies, squared_places, top_cell
-from cimc.passes.calibrate.influence import Influence, sampled_part
+from cimc.passes.calibrate.influence import SAMPLED_COLUMNS, Influence, sampled_part
 
 _RANGE_STEPS = torch.tensor([1, 0, -1, -2, -3, -5])  # tried around the best range for an ideal ADC, in its bins
 _WEIGHT_RANGES = torch.logspace(1, -2, 13, base=2, dtype=torch.float64)  # against the present one
 _GAINS = torch.logspace(-0.5, 2.5, 7, base=2)  # against the one at which the largest partial sum just fits
-_SAMPLED_WEIGHTS, _SAMPLED_COLUMNS = 2**14, 32
+_SAMPLED_WEIGHTS = 2**14
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class LayerHarm:
         self._cut = CLIPPING_WEIGHT * (sizes - _WEIGHT_RANGES[:, None]).clamp(min=0).square().mean(1)
         groups, rows = sampled_part(layer)
         by_group = weights.unflatten(0, (layer.window.groups, -1))[list(groups)]
-        stride = -(-by_group.shape[1] * len(groups) // _SAMPLED_COLUMNS)
+        stride = -(-by_group.shape[1] * len(groups) // SAMPLED_COLUMNS)
         self._weights, self._inputs = by_group[:, ::stride, :rows].clamp(-1, 1), torch.cat(own.inputs).transpose(0, 1)
         means = torch.zeros(layer.window.groups, layer.rows) if own.means is None else rows_of(layer, own.means)
         self._means = means[list(groups), None, :rows]

@@ -25,7 +25,7 @@ PER_OCTAVE = 4  # ranges that can be told apart
 _BELOW, _ABOVE = 20 * PER_OCTAVE, 8 * PER_OCTAVE  # bins on either side of a quantizer's present range
 _POSITIONS = 256  # of each layer's input, kept to simulate its ADC
 _LEAST_SHARE = 0.25  # of the harm that errors would do if they were independent
-_SAMPLED_COLUMNS, _SAMPLED_ROWS = 32, 576
+SAMPLED_COLUMNS, _SAMPLED_ROWS = 32, 576
 
 
 class InputInfluence:
@@ -159,7 +159,7 @@ class Influence(Unrounded):
 def sampled_part(layer: Layer) -> tuple[range, int]:
     """The groups that speak for a layer's partial sums, and how many of their first rows."""
     groups = layer.window.groups
-    return range(0, groups, -(-groups // _SAMPLED_COLUMNS)), min(layer.rows, _SAMPLED_ROWS)
+    return range(0, groups, -(-groups // SAMPLED_COLUMNS)), min(layer.rows, _SAMPLED_ROWS)
 
 
 def _by_channel(gradient: Tensor, axis: int) -> Tensor:
