@@ -20,10 +20,11 @@ _LANES = 16
 _POINTERS = "codes bases ids tiles tables places factors out"
 _INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses digit_bits zero_point plain
     adc_low adc_high seed threads"""
+_OF_A_TILE = """cells shaded magnitudes start runs gains offsets
+    run_count rows depth column columns part cell_shift table copies stretch"""
 # As `Tile` in csrc/fused.c. A pointer takes 64 bits there, on the processors that have a path in C.
 _TILE = np.dtype(
-    [(name, np.int64) for name in "cells shaded magnitudes start runs gains offsets".split()]  # noqa: SIM905
-    + [(name, np.int64) for name in "run_count rows depth column columns part cell_shift table copies".split()]  # noqa: SIM905
+    [(name, np.int64) for name in _OF_A_TILE.split()]
     + [(name, np.float64) for name in ("load", "compensation", "zero_gain")]
 )
 
@@ -129,11 +130,10 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
     levels = sorted({tile.dac_level for tile in arrays.tiles})
     drops = any(each.load for each in arrays.peripheries)
     # x86's byte instructions take unsigned pulses, so signed ones ride on a zero point. Arm's end at 127.
-    wide = (
-        drops
-        or int(tables.max()) - int(tables.min()) > 127
-        or any(max(each.max(), -each.min()) > 127 for each in arrays.cells)
-    )
+    largest_pulse = int(tables.max()) - int(tables.min())
+    largest_cell = max(max(int(each.max()), -int(each.min())) for each in arrays.cells)
+    wide = drops or max(largest_pulse, largest_cell) > 127
+    stretch = (2**15 - 1) // max(2 * largest_pulse * largest_cell, 1)
     zero_point = 0 if wide else -int(tables.min())
     records, buffers, by_rows = np.zeros(len(arrays.tiles), _TILE), [], {}
     for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
@@ -151,7 +151,7 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
         sizes = len(runs), block.rows, words.shape[1], block.column, block.columns, tile.part
         digits = tile.cell * target.cell.bits, levels.index(tile.dac_level), tile.copies
         factors = periphery.load, periphery.compensation, np.float32(tile.zero * tile.gain(target))
-        records[index] = (*(each.ctypes.data for each in held), *sizes, *digits, *factors)
+        records[index] = (*(each.ctypes.data for each in held), *sizes, *digits, stretch, *factors)
     # Digits by sign and magnitude, of up to 4 bits, are sliced by a byte shuffle.
     standard = target.encoding.conversion == "each-pulse" and arrays.places[-1] > 0
     fields = {

@@ -17,6 +17,7 @@ typedef struct {
     const int64_t *runs;                /* (offset, length) of each stretch of inputs, from a position's base */
     const float *gains, *offsets;       /* of each column's ADC, followed by 16 spare entries */
     int64_t run_count, rows, depth, column, columns, part, cell_shift, table, copies;
+    int64_t stretch;                      /* how many words of bytes can be summed in 16 bits */
     double load, compensation, zero_gain; /* for IR drop, drift and offset-coded cells */
 } Tile;
 
@@ -71,7 +72,7 @@ typedef struct {
 #define LESSER(a, b) SIMD(min_ps)((FLOATS)(a), (FLOATS)(b))
 #define GREATER(a, b) SIMD(max_ps)((FLOATS)(a), (FLOATS)(b))
 #define EVEN_PRODUCTS(a, b) (longs) SIMD(mul_epi32)((VECTOR)(a), (VECTOR)(b))
-#define CENTRED_BYTE_SUM(x) DOT8(SIMD(set1_epi32)(-510), (VECTOR)(x), SIMD(set1_epi8)(1))
+#define CENTRED_BYTE_SUM(x) ((ints)WIDENED(DOT8((VECTOR)(ints){0}, (VECTOR)(x), SIMD(set1_epi8)(1))) - 510)
 
 #define TARGET __attribute__((target("avx2")))
 #define NAME(name) name##_avx2
@@ -80,11 +81,14 @@ typedef struct {
 #define FLOATS __m256
 #define SIMD(name) _mm256_##name
 #define SPREAD16(bytes) _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(bytes)))
-/* maddubs saturates above pulses of 128, so native.py sends those down the int16 path. */
-#define DOT8(sum, a, b) DOT16(sum, _mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1))
-#define DOT16(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+/* maddubs saturates above pulses of 128, so native.py sends those down the int16 path. Its sums stay in 16 bits. */
+#define DOT8(sum, a, b) IN_PLACE("vpaddw", sum, _mm256_maddubs_epi16(a, b))
+#define DOT16(sum, a, b) IN_PLACE("vpaddd", sum, _mm256_madd_epi16(a, b))
+#define WIDENED(sum) _mm256_madd_epi16(sum, _mm256_set1_epi16(1))
+#define STRETCH(tile) (tile)->stretch
+#define IN_PLACE(op, sum, term) ({ VECTOR held = (sum); __asm__(op " %1, %0, %0" : "+x"(held) : "x"(term)); held; })
 #define WIDEST 2
-#define HEIGHT(width) ((width) == 2 ? 4 : 6)
+#define HEIGHT(width) ((width) == 2 ? 6 : 12)
 #define ABREAST 3
 #define STORE_BYTES STORE_BYTES_IN_TURN
 #define HELD HELD_BY_MASKS
@@ -99,6 +103,9 @@ typedef struct {
 #undef SPREAD16
 #undef DOT8
 #undef DOT16
+#undef WIDENED
+#undef STRETCH
+#undef IN_PLACE
 #undef WIDEST
 #undef HEIGHT
 #undef ABREAST
@@ -121,6 +128,8 @@ typedef struct {
     ({ VECTOR held = (sum); __asm__(op " %2, %1, %0" : "+v"(held) : "v"(a), "v"(b)); held; })
 #define DOT8(sum, a, b) IN_PLACE("vpdpbusd", sum, a, b)
 #define DOT16(sum, a, b) IN_PLACE("vpdpwssd", sum, a, b)
+#define WIDENED(sum) (sum)
+#define STRETCH(tile) (tile)->depth
 #define WIDEST 4
 #define HEIGHT(width) ((width) == 4 ? 6 : 12)
 #define ABREAST 6
@@ -160,6 +169,8 @@ const char *cimc_paths(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "dot
 #define DOT16(sum, a, b)                                                                               \
     vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)(a)), vget_low_s16((int16x8_t)(b))), \
                               vmull_high_s16((int16x8_t)(a), (int16x8_t)(b))))
+#define WIDENED(sum) (sum)
+#define STRETCH(tile) (tile)->depth
 #define WIDEST 4
 #define HEIGHT(width) ((width) == 4 ? 4 : 12)
 #define ABREAST 4

@@ -1,39 +1,36 @@
 /* From pulses and cells to partial sums. */
 
-/* The partial sums of `width` vectors of columns, for the `used` rows of pulses. `width` and `wide` are constants. */
+/* The partial sums of `width` vectors of columns, for the `used` rows of pulses. `width` and `wide` are constants.
+ * Registers collect a stretch of the depth at a time, since some instruction sets do that in 16 bits. */
 TARGET INLINE void NAME(multiply)(const Tile *tile, const int32_t *matrix, int64_t column, const uint8_t *pulses,
                                   int64_t rows, int64_t used, ints *sums, const int width, const int wide) {
-    const int64_t depth = tile->depth;
+    const int64_t depth = tile->depth, stretch = wide ? depth : STRETCH(tile);
     const int height = HEIGHT(width);
     const int32_t *cells = matrix + column / 16 * depth * 16 + column % 16;
     const int64_t next = LANES == 16 ? depth * 16 : LANES; /* from one vector of columns to the next */
+#define EACH_SUM _Pragma("GCC unroll 12") for (int r = 0; r < height; r++) _Pragma("GCC unroll 4") for (int v = 0; v < width; v++)
     for (int64_t row = 0; row < used; row += height) {
-        VECTOR sum[12][4];
-#pragma GCC unroll 12
-        for (int r = 0; r < height; r++)
+        EACH_SUM sums[(row + r) * WIDEST + v] = *(const ints *)(tile->start + column + v * LANES);
+        for (int64_t d = 0; d < depth;) {
+            const int64_t end = d + stretch < depth ? d + stretch : depth;
+            VECTOR sum[12][4];
+            EACH_SUM sum[r][v] = (VECTOR)(ints){0};
+            do { /* a stretch has at least one step; saying so keeps the sums in registers */
+                const int32_t *from = (const int32_t *)(pulses + ((d >> 4) * rows + row) * CHUNK) + (d & 15);
+                VECTOR cell[4];
 #pragma GCC unroll 4
-            for (int v = 0; v < width; v++) sum[r][v] = (VECTOR) * (const ints *)(tile->start + column + v * LANES);
-        int64_t d = 0;
-        do { /* a tile has at least one row; saying so keeps the sums in registers */
-            const int32_t *from = (const int32_t *)(pulses + ((d >> 4) * rows + row) * CHUNK) + (d & 15);
-            VECTOR cell[4];
-#pragma GCC unroll 4
-            for (int v = 0; v < width; v++) cell[v] = (VECTOR) * (const ints *)(cells + v * next + d * 16);
-#pragma GCC unroll 12
-            for (int r = 0; r < height; r++) {
-                int32_t word;
-                memcpy(&word, from + r * CHUNK / 4, 4);
-                const VECTOR pulse = (VECTOR)((ints){0} + word);
-#pragma GCC unroll 4
-                for (int v = 0; v < width; v++)
+                for (int v = 0; v < width; v++) cell[v] = (VECTOR) * (const ints *)(cells + v * next + d * 16);
+                EACH_SUM {
+                    int32_t word;
+                    memcpy(&word, from + r * CHUNK / 4, 4);
+                    const VECTOR pulse = (VECTOR)((ints){0} + word);
                     sum[r][v] = wide ? DOT16(sum[r][v], pulse, cell[v]) : DOT8(sum[r][v], pulse, cell[v]);
-            }
-        } while (++d < depth);
-#pragma GCC unroll 12
-        for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-            for (int v = 0; v < width; v++) sums[(row + r) * WIDEST + v] = (ints)sum[r][v];
+                }
+            } while (++d < end);
+            EACH_SUM sums[(row + r) * WIDEST + v] += (ints)(wide ? sum[r][v] : WIDENED(sum[r][v]));
+        }
     }
+#undef EACH_SUM
 }
 
 TARGET static void NAME(sums)(const Job *job, const Tile *tile, const int32_t *matrix, int64_t column,
