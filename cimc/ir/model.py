@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, age_in_seconds
+from cimc.ir.following import Mailbox, Messenger
 from cimc.ir.graph import Graph
 from cimc.ir.migration import upgrade_state
 from cimc.ir.provenance import Provenance
@@ -25,6 +26,8 @@ from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
 from cimc.settings import differences
 from cimc.storage.formats import FORMAT
+
+_LEAST_ROOM = 2**14  # bytes of `_extra_state`
 
 
 class CompiledModel(nn.Module):
@@ -43,8 +46,16 @@ class CompiledModel(nn.Module):
         # Not a submodule: optimizers and train() must not reach the float model.
         self.reference: Graph
         self.__dict__["reference"] = reference.eval().requires_grad_(False)
+        self.mailbox = Mailbox(self, graph.device)
+        self._room = _LEAST_ROOM
+        self._make_room(2 * len(json.dumps(self._settings())))
+        self.register_state_dict_post_hook(_drop_second_names)
         self.register_load_state_dict_pre_hook(_prepare_for_state)
         self.train(graph.training)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_room": _LEAST_ROOM} | state | {"_modules": dict(state["_modules"])})
+        self.mailbox = Mailbox(self, self.graph.device).train(self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.provenance.trained |= self.training and torch.is_grad_enabled()
@@ -75,7 +86,7 @@ class CompiledModel(nn.Module):
     def _adopt_settings_of_rank_0(self) -> None:
         modes = {module: module.training for module in self.modules()}
         self._agreed = True
-        self.set_extra_state(ranks.gathered(self.get_extra_state())[0])
+        self._adopt(ranks.gathered(self._settings())[0])
         for module, mode in modes.items():
             module.training = mode
 
@@ -87,23 +98,56 @@ class CompiledModel(nn.Module):
             )
         available_device(fn(torch.zeros(0)).device)
         self.reference._apply(fn)  # so that `to` moves the float model too
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self.mailbox = Mailbox(self, self.graph.device).train(self.training)
+        return self
+
+    @torch.no_grad()
+    def follow(self, leader: "CompiledModel") -> None:
+        """Take the widths, plans and row copies of the model that this one is a copy of. The weights stay.
+
+        Averaging tools call this without knowing it. Steps and gains of other widths, or from before a mapping to the
+        chip, are on another scale, so across such a change they are taken too.
+        """
+        ours, theirs = self.graph.state_dict(), leader.graph.state_dict()
+        if [(key, ours[key].shape) for key in ours] != [(key, theirs[key].shape) for key in theirs]:
+            raise CimcError(
+                "the two models do not have the same layers and tiles, so one cannot follow the other",
+                "make the averaged copy again after cimc.calibrate, or a recipe that spends arrays",
+            )
+        rescaled = _scales(self.graph) != _scales(leader.graph)
+        for key, op in self.graph.ops.items():
+            if isinstance(op, Gains | Quantizer):
+                for name, tensor in op.state_dict().items():
+                    if rescaled or not tensor.is_floating_point():
+                        tensor.copy_(theirs[f"ops.{key}.{name}"])
+        if (settings := leader._settings()) != self._settings():
+            self._adopt(settings)
 
     def get_extra_state(self) -> Tensor:
-        """JSON in a tensor, so that the state dict suits safetensors too."""
+        """JSON in a tensor, so that the state dict suits safetensors too. Spaces keep its length the same."""
+        text = json.dumps(self._settings())
+        self._make_room(len(text))
+        return Messenger.of(self, _encoded(text.ljust(self._room)))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._adopt(_decoded(state))
+
+    def _make_room(self, length: int) -> None:
+        self._room = max(self._room, 1 << (length - 1).bit_length())
+
+    def _settings(self) -> dict[str, Any]:
         settings = {key: settings_of(op) for key, op in self.graph.ops.items() if isinstance(op, Op)}
         known = self.provenance.model_dump(include={"calibration", "guessed_scales", "trained", "lineage"})
-        state = {
+        return {
             "format": FORMAT,
             "target": self.graph.target.model_dump(mode="json"),
             "bit_aligned": self.graph.mode.bit_aligned,
             "ops": settings,
             "provenance": known,
         }
-        return _encoded(state)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        decoded = _decoded(state)
+    def _adopt(self, decoded: dict[str, Any]) -> None:
         known = {"lineage": []} | decoded["provenance"]  # a state without a lineage descends from no build
         self.provenance = Provenance.model_validate(self.provenance.model_dump() | known)
         for op, settings in _settings_by_op(self.graph, decoded).items():
@@ -143,8 +187,13 @@ def programmed(model: CompiledModel, seed: int | None = 0, age: str | float | No
         model.graph.set_mode(chip=before)
 
 
-def _encoded(state: dict[str, Any]) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
+def _scales(graph: Graph) -> list[Any]:
+    """What gives steps and gains their meaning."""
+    return [graph.mode.bit_aligned, *((quantizer.codes, quantizer.smoothed) for quantizer in graph.every(Quantizer))]
+
+
+def _encoded(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
 def _settings_by_op(graph: Graph, state: dict[str, Any]) -> dict[Op, dict[str, Any]]:
@@ -153,11 +202,32 @@ def _settings_by_op(graph: Graph, state: dict[str, Any]) -> dict[Op, dict[str, A
 
 
 def _decoded(state: Tensor) -> dict[str, Any]:
-    return json.loads(np.asarray(state.cpu()).tobytes())
+    try:
+        return json.loads(np.asarray(state.cpu()).tobytes())
+    except ValueError:
+        raise CimcError(
+            "the _extra_state of this state dict is damaged", "it holds text, so copy it; do not average or cast it"
+        ) from None
+
+
+def _second_names(graph: Graph) -> dict[str, str]:
+    """For each further key of a tensor that several ops share, its first one."""
+    first: dict[Tensor, str] = {}
+    names = {key: first.setdefault(tensor, key) for key, tensor in graph.state_dict(keep_vars=True).items()}
+    return {key: name for key, name in names.items() if key != name}
+
+
+def _drop_second_names(model: CompiledModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """safetensors refuses a tensor that has two keys, and a moving average would update it twice."""
+    for key in _second_names(model.graph):
+        del state[f"{prefix}graph.{key}"]
 
 
 def _prepare_for_state(model: CompiledModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuse another model's state, before any tensor is copied, and make room for the gains of other tiles."""
+    for key, first in _second_names(model.graph).items():
+        if f"{prefix}graph.{first}" in state:
+            state.setdefault(f"{prefix}graph.{key}", state[f"{prefix}graph.{first}"])
     if prefix + "_extra_state" not in state:
         return
     saved = _decoded(state[prefix + "_extra_state"])
@@ -171,7 +241,7 @@ def _prepare_for_state(model: CompiledModel, state: dict[str, Any], prefix: str,
     given = {key: state.get(f"{prefix}graph.{key}", tensor) for key, tensor in own.items()}
     if "format" not in saved:
         upgrade_state(saved, model.graph, given)
-        state[prefix + "_extra_state"] = _encoded(saved)
+        state[prefix + "_extra_state"] = _encoded(json.dumps(saved))
     _settings_by_op(model.graph, saved)
     of_gains = {tensor for gains in model.graph.every(Gains) for tensor in (*gains.parameters(), *gains.buffers())}
     resized = [key for key, tensor in own.items() if given[key].shape != tensor.shape]
