@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto
-from support import assert_refused
 from torch import nn
 
 import cimc
@@ -75,12 +74,35 @@ class Repeated(nn.Module):
 
 
 @pytest.mark.parametrize(("module", "target"), [(Tied, "digital"), (Repeated, "chipA")])
-def test_the_limit_on_the_size_counts_shared_weights_as_they_are_written(tmp_path, monkeypatch, module, target):
+def test_past_the_limit_tensors_go_into_a_data_file_with_shared_weights_counted_as_written(
+    cli, tmp_path, monkeypatch, module, target
+):
     x = torch.randint(1000, (4, 5)) if module is Tied else torch.randn(8, 256)
-    model = cimc.compile(module().eval(), target, data=[x])
-    cimc.export(model, tmp_path)
-    written = (tmp_path / "model.onnx").stat().st_size
-    monkeypatch.setattr("cimc.emit.onnx_host._MOST_BYTES", 0.85 * written)
-    assert_refused("ONNX ends at 2", cimc.export, model, tmp_path)
-    monkeypatch.setattr("cimc.emit.onnx_host._MOST_BYTES", written)
-    cimc.export(model, tmp_path)
+    model, build = cimc.compile(module().eval(), target, data=[x], copies=False, quick=True), tmp_path / "build"
+    np.save("x.npy", x.numpy())
+    cimc.export(model, build)
+    written = (build / "model.onnx").stat().st_size
+    feed = {model.signature.inputs[0].name: x.numpy()}
+    (wanted,) = onnxruntime.InferenceSession(build / "model.onnx").run(None, feed)
+
+    monkeypatch.setattr("cimc.runtime.external_data._MOST_BYTES", 0.85 * written)
+    assert "model.onnx.data" in cimc.export(model, build)["files"]
+    assert (build / "model.onnx").stat().st_size < 0.15 * written
+    assert np.array_equal(onnxruntime.InferenceSession(build / "model.onnx").run(None, feed)[0], wanted)
+    run = "run", build, "--input", "x.npy", "-o", "y.npy", "--engine"
+    for engine in ["onnx"] if target == "digital" else ["onnx", "runtime"]:
+        assert cli(*run, engine)[0] == 0 and np.array_equal(np.load("y.npy"), wanted)
+
+    data = build / "model.onnx.data"
+    content = data.read_bytes()
+    data.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert "model.onnx.data is damaged" in cli(*run, "onnx")[2]
+    data.unlink()
+    assert "model.onnx.data is missing" in cli(*run, "onnx")[2]
+    (tmp_path / "outside").write_bytes(content)
+    data.symlink_to(tmp_path / "outside")
+    assert "leads out of the build" in cli(*run, "onnx")[2]
+
+    monkeypatch.setattr("cimc.runtime.external_data._MOST_BYTES", written)
+    cimc.export(model, build)
+    assert not list(build.glob("*.data"))

@@ -184,7 +184,7 @@ def test_a_disk_that_fills_leaves_the_build_and_its_checkpoint(cli, build, room)
     assert contents(build) == before and sorted(os.listdir(build.parent)) == ["build", "x.npy"]  # noqa: PTH208
 
 
-def test_sizes_past_the_limits_are_refused(build, tmp_path, monkeypatch):
+def test_sizes_past_the_limits_are_refused(build, tmp_path):
     huge = nn.Linear(1, 1)
     huge.weight = nn.Parameter(torch.zeros(1, dtype=torch.half).expand(10**6, 10**6))
     torch.save(huge, tmp_path / "huge.pt")
@@ -211,8 +211,6 @@ def test_sizes_past_the_limits_are_refused(build, tmp_path, monkeypatch):
     assert_refused(
         "10,000 points", cimc.sweep, cimc.load(build), dict.fromkeys(["adc.bits", "array.rows"], range(100)), [X]
     )
-    monkeypatch.setattr("cimc.emit.onnx_host._MOST_BYTES", 100)
-    assert_refused("ONNX ends at 2", cimc.export, cimc.load(build), build)
 
 
 def test_a_compiled_model_refuses_another_float_type_and_stays_whole(build):

@@ -30,6 +30,7 @@ from cimc.ops.quantizer import Quantizer
 from cimc.ops.randomness import own_randomness
 from cimc.ops.rescale import Rescale
 from cimc.ops.training_paths import Passthrough
+from cimc.runtime.external_data import open_session
 from cimc.runtime.onnx_file import FILE, read_model
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-6  # how far float outputs may be apart
@@ -70,7 +71,7 @@ def _loaded(folder: Path) -> Any:
         raise CimcError(f"ONNX Runtime cannot load {FILE}: {first_line(error)}", _HINT) from error
 
 
-def _session(file: Path | bytes) -> Any:
+def _session(file: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
@@ -97,7 +98,7 @@ def _fault(model: CompiledModel, folder: Path, session: Any) -> str | None:
     if not _difference(names, found, expected, list(map(_float_error, expected))):
         return None
     file, taps = with_codes_as_outputs(read_model(folder))
-    ties = Ties(graph, codes_of(_run(_session(file), inputs)[len(names) :], taps))
+    ties = Ties(graph, codes_of(_run(open_session(file), inputs)[len(names) :], taps))
     return _fault_beyond_ties(model, inputs, found, ties)
 
 

@@ -22,7 +22,7 @@ _SLACK = 1e-3  # how near a tie a value must be, as a share of its quantizer's r
 Tap = tuple[int, bool]
 
 
-def with_codes_as_outputs(file: onnx.ModelProto) -> tuple[bytes, list[Tap]]:
+def with_codes_as_outputs(file: onnx.ModelProto) -> tuple[onnx.ModelProto, list[Tap]]:
     """The file with the codes of each activation as one more output. It changes `file`."""
     constants = {tensor.name: tensor for tensor in file.graph.initializer}
     taps = []
@@ -42,7 +42,7 @@ def with_codes_as_outputs(file: onnx.ModelProto) -> tuple[bytes, list[Tap]]:
                 node.output.append(f"{inner.output[0]}/steps")
                 file.graph.output.append(helper.make_empty_tensor_value_info(node.output[-1]))
                 taps.append((zero_point(inner), True))
-    return file.SerializeToString(), taps
+    return file, taps
 
 
 def _quantizes(node: onnx.NodeProto) -> bool:

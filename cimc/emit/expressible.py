@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import onnxruntime
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
@@ -14,6 +13,7 @@ from cimc.errors import CimcError
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.operators import LISTED, base_name, name_of
 from cimc.ir.tracing import quiet_tracing
+from cimc.runtime.external_data import open_session
 
 # A trial takes about a second, so the usual operators go without one.
 _USUAL = LISTED | frozenset(
@@ -73,6 +73,4 @@ def _try(module: _OneOperator) -> None:
     tensors = tuple(module.values[source].detach().clone() for source in module.sources)
     with quiet_tracing():
         converted: Any = torch.onnx.export(torch.export.export(module, tensors), opset_version=OPSET, verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    onnxruntime.InferenceSession(converted.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    open_session(converted.model_proto)

@@ -1,6 +1,5 @@
 """The host's operators through torch's ONNX exporter, with an opaque node for each of cimc's own."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -20,7 +19,6 @@ from cimc.ops.base import Op
 from cimc.ops.layer import Layer
 
 OPSET = 21
-_MOST_BYTES = 2e9  # a protobuf message ends at 2^31
 _OPAQUE = "ai.cimc.opaque"
 
 
@@ -64,7 +62,6 @@ def exported(model: CompiledModel, writer: OnnxWriter) -> onnx.ModelProto:
     parts = {
         node.outputs[0].name: _expanded(writer, by_key[node.attributes["key"].as_string()], node) for node in opaque
     }
-    _check_size(host, parts.values())
     host.opset_imports.pop(_OPAQUE, None)
     proto = ir.to_proto(host)
     nodes = [
@@ -86,14 +83,6 @@ def _expanded(writer: OnnxWriter, node: fx.Node, opaque: ir.Node) -> Builder:
         part.Identity(result)
     part.nodes[-1].output[0] = output
     return part
-
-
-def _check_size(host: ir.Model, parts: Iterable[Builder]) -> None:
-    """Counts the tensors that will be written, so a shared weight counts as often as the file holds it."""
-    size = sum(value.const_value.nbytes for value in host.graph.initializers.values() if value.const_value is not None)
-    size += sum(len(constant.raw_data) for part in parts for constant in part.constants)
-    if size > _MOST_BYTES:
-        raise CimcError(f"model.onnx would take {size / 1e9:.1f} GB, and ONNX ends at 2", "compile the model in parts")
 
 
 def _converted(model: CompiledModel) -> ir.Model:

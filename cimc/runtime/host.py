@@ -10,6 +10,7 @@ import onnxruntime
 from onnx import helper
 
 from cimc.errors import CimcError, first_line
+from cimc.runtime.external_data import open_session
 
 _MOST_AXES = 8
 _segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
@@ -64,25 +65,21 @@ class Segment:
             ) from error
 
     def _opened(self, inputs: list[onnx.ValueInfoProto]) -> Any:
-        graph = helper.make_graph(
-            self.nodes,
-            "segment",
-            inputs,
-            [helper.make_empty_tensor_value_info(name) for name in self.outputs],
-            [tensor for tensor in self.model.graph.initializer if tensor.name in self._read],
-        )
+        outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
+        graph = helper.make_graph(self.nodes, "segment", inputs, outputs)
         inner = (nested for node in self.nodes for attribute in node.attribute for nested in attribute.g.node)
         called = {(node.op_type, node.overload) for node in (*self.nodes, *inner)}
         functions = [function for function in self.model.functions if (function.name, function.overload) in called]
         part = helper.make_model(
             graph, opset_imports=self.model.opset_import, functions=functions, ir_version=self.model.ir_version
         )
+        # Only now, since protobuf may copy a graph by serialising it.
+        part.graph.initializer.extend(tensor for tensor in self.model.graph.initializer if tensor.name in self._read)
         options = onnxruntime.SessionOptions()
         # Many sessions take turns: their idle threads must not spin, nor each keep an arena of its own.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = False
-        options.log_severity_level = 4
-        return onnxruntime.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return open_session(part, options)
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
