@@ -1,6 +1,7 @@
 """From a module to a compiled model."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -30,6 +31,7 @@ from cimc.data.batches import (
 from cimc.data.calibration_sample import CalibrationSample
 from cimc.data.checks import check_folder_classes, check_sample, input_statistics
 from cimc.data.dataset import Dataset
+from cimc.data.sample_sets import batchable, data_before_capture
 from cimc.data.samples import has_independent_rows
 from cimc.emit.expressible import check_expressible
 from cimc.errors import CimcError, CimcWarning, suggest
@@ -73,7 +75,8 @@ def compile(
         module: The float model. It is left untouched, and the result is in the same mode, train or eval.
         target: A backend's name such as "chipA", the path of a target file, or a `cimc.backends.Backend`.
         example_inputs: One call's arguments: a tensor, a tuple, or a dict of keywords. By default, the first of `data`.
-        data: What to calibrate on: an iterable of inputs or of (inputs, labels). Without it, inputs are made up.
+        data: What to calibrate on: a data set of PyTorch or Hugging Face, or an iterable of inputs or of
+            (inputs, labels). Without it, inputs are made up.
         input_shape: Such as (1, 3, 32, 32) or "ids=1,128:int64", where there is neither an example nor data.
         normalize: How integer pictures become floats: "none", "unit", "imagenet" or "MEAN:STD". Builds remember it.
         passes: Changes the pipeline, as in `lambda standard: standard.after("canonicalize", MyPass())`.
@@ -135,6 +138,8 @@ def compile(
         name=type(module).__name__, backend=backend.name, preprocessing=preprocessing or Preprocessing()
     )
     with compiling(seed):
+        if data is not None and example_inputs is None:
+            data = data_before_capture(module, data, provenance.preprocessing)
         args, kwargs, data = _example(module, example_inputs, data, input_shape)
         captured = capture(module, args, kwargs, backend.target)
         check_expressible(captured.graph, captured.example)
@@ -145,6 +150,7 @@ def compile(
             guess = _guess(captured, provenance, track)
             sample = CalibrationSample(guess, guess)
         else:
+            data = batchable(data, captured.signature.inputs, provenance.preprocessing)
             sample = CalibrationSample.drawn(data, captured.signature)
             provenance.input_statistics = input_statistics(captured.signature, sample.batches)
             if not new_task:
@@ -215,7 +221,7 @@ def _example(
         return *example_call(module, input_shape, data), data
     remaining = iter(items_of(data))
     first = first_of(remaining)
-    args, kwargs, _ = split_call(first)
+    args, kwargs, _ = split_call(first, arguments=inspect.signature(module.forward).parameters)
     return args, kwargs, chain([first], remaining) if isinstance(data, Iterator) else data
 
 

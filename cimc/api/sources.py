@@ -70,8 +70,9 @@ def read_data(model: CompiledModel, *paths: str | Path) -> Dataset:
 
     Args:
         model: What `cimc.compile` or `cimc.load` returned.
-        paths: One or more files of arrays (.npz, .npy, safetensors, `torch.save`), folders of pictures, or text
-            files (.tsv, .csv, .txt). They are checked against the model's inputs, and joined.
+        paths: One or more files of arrays (.npz, .npy, safetensors, `torch.save`), folders of pictures, text
+            files (.tsv, .csv, .txt), Parquet files or saved Hugging Face data sets.
+            They are checked against the model's inputs, and joined.
 
     Returns:
         A data set for `cimc.train`, `cimc.evaluate`, `cimc.diff` and `cimc.sweep`. It has a length, and

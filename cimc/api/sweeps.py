@@ -12,6 +12,7 @@ from cimc.analysis.summaries import summary
 from cimc.api.evaluation import evaluate
 from cimc.backends.registry import laid_over
 from cimc.data.batches import Data
+from cimc.data.sample_sets import data_for
 from cimc.data.splits import set_aside
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, Target, target_from
@@ -25,6 +26,7 @@ from cimc.passes.plan.fit import NO_ROOM
 from cimc.passes.plan.overrides import check_pins
 from cimc.progress import Track, silently
 from cimc.settings import merged, nested
+from cimc.training.chosen_metrics import MetricLike
 from cimc.training.replay import Replay
 
 
@@ -50,7 +52,7 @@ def sweep(
     calibration: Data | None = None,
     trials: int = 3,
     track: Track = silently,
-    metric: str = "auto",
+    metric: MetricLike = "auto",
 ) -> list[dict[str, Any]]:
     """Score a model, and estimate its cost, for each combination of values of some fields of its target.
 
@@ -74,6 +76,7 @@ def sweep(
     limits.SWEEP.check(math.prod(map(len, vary.values())), "the sweep")
     points = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
     targets = [_changed(model.graph.target, point) for point in points]
+    data = data_for(model, data)
     data = list(data) if isinstance(data, Iterator) else data
     if calibration is None and set(targets) - {model.graph.target}:
         calibration, data = set_aside(data, model.signature)

@@ -11,6 +11,7 @@ import torch
 from cimc.api.builds import check_replaceable, descends_from, load_build, refuse_unfinished_run, write_build
 from cimc.data.batches import Data
 from cimc.data.checks import check_training_data
+from cimc.data.sample_sets import data_for
 from cimc.errors import CimcError, suggest
 from cimc.ir.lineage import extend_lineage, weights_name
 from cimc.ir.model import CompiledModel, check_compiled
@@ -21,6 +22,7 @@ from cimc.progress import Track, silently
 from cimc.storage.formats import reading
 from cimc.storage.locks import sole_writer
 from cimc.training.checkpointer import Checkpointer
+from cimc.training.chosen_metrics import MetricLike, chosen_metric
 from cimc.training.feed import Feed
 from cimc.training.held_out import Split, as_item, split
 from cimc.training.ledger import DivergenceError
@@ -69,6 +71,7 @@ def train(
     stages: Sequence[str] | None = None,
     seed: int | None = None,
     loss: UserLoss | None = None,
+    metric: MetricLike = "auto",
     device: str | torch.device | None = None,
     build: str | Path | None = None,
     resume: bool = False,
@@ -84,13 +87,16 @@ def train(
 
     Args:
         model: What `cimc.compile` or `cimc.load` returned.
-        data: What `cimc.read_data` returned, or an iterable of inputs or of (inputs, labels).
+        data: What `cimc.read_data` returned, a data set of PyTorch or Hugging Face, or an iterable of inputs or of
+            (inputs, labels).
         recipe: The name of a built-in recipe, a TOML file, or a dict of the same keys.
         val: Data to judge the run on. Without it, the recipe's `held_out` share of `data` is set aside.
         epochs: The total, shared among the stages, in place of the recipe's.
         stages: Run only these of "float", "qat", "map" and "bat".
         seed: In place of the recipe's.
         loss: Your own `loss(output, labels)`. It is mixed with distillation, as the recipe says.
+        metric: As for `cimc.evaluate`. It is logged, and weights that make it worse are not kept. For that, a function
+            needs the attribute `higher_is_better`; without it, the usual metric decides.
         device: Where to train; by default, where the model is.
         build: A folder that gets the checkpoint and the log as the run goes, and the export at its end.
         resume: Go on from the checkpoint in `build`.
@@ -116,7 +122,8 @@ def train(
         if checkpointer:
             settings = checkpointer.recipe_to_follow(settings)
         reseed(0)  # a loader may draw its samples at random
-        parts = split(data, val, model.signature, settings.held_out)
+        data = data_for(model, data, settings.batch_size, training=True)
+        parts = split(data, None if val is None else data_for(model, val), model.signature, settings.held_out)
         feed = Feed(parts.training, model.signature, settings, place)
         if checkpointer:
             checkpointer.check_data(feed)
@@ -126,7 +133,7 @@ def train(
         check_training_data(model, feed.data, parts.scored, new_task or bool(settings.stages.float), loss is None)
         # The check notes the statistics of new data. They belong to the run, not to the start that it may go back to.
         noted, model.provenance.input_statistics = model.provenance.input_statistics, known
-        trainer = _Trainer(model, feed, parts, loss, checkpointer)
+        trainer = _Trainer(model, feed, parts, loss, metric, checkpointer)
         model.provenance.input_statistics = noted
         return trainer.train(on_epoch, track)
 
@@ -171,19 +178,28 @@ class _Trainer:
     """Takes a run from its first score to its export."""
 
     def __init__(
-        self, model: CompiledModel, feed: Feed, parts: Split, loss: UserLoss | None, checkpointer: Checkpointer | None
+        self,
+        model: CompiledModel,
+        feed: Feed,
+        parts: Split,
+        loss: UserLoss | None,
+        metric: MetricLike,
+        checkpointer: Checkpointer | None,
     ) -> None:
         self.model, self.scored_on = model, parts.source
         objective = Objective(model, feed.data, feed.recipe, loss)
         scoring = objective
+        scored = [as_item(batch, model.signature) for batch in parts.scored]
         if parts.source == "val":  # it may have labels where the training data has none
-            scoring = Objective(model, [as_item(batch, model.signature) for batch in parts.scored], feed.recipe, loss)
+            scoring = Objective(model, scored, feed.recipe, loss)
+        usual = isinstance(metric, str) and metric == "auto"  # `==` on a torchmetrics object makes another metric
+        chosen = None if usual else chosen_metric(model, scored, metric)
         if not is_exportable(model):  # a loop of the user's own has left it in QAT
             ProgressiveSchedule(model, 0)
             map_to_chip(model, feed.data, feed.recipe.bat.gains)
         extend_lineage(model)
         self.lineage = model.provenance.lineage
-        self.selection = Selection(Validation(scoring, parts.scored))
+        self.selection = Selection(Validation(scoring, parts.scored, chosen))
         self.number = checkpointer.run_number if checkpointer else 1
         self.has_build = checkpointer is not None
         self.checkpointer = checkpointer if ranks.leads() else None
@@ -253,9 +269,9 @@ class _Trainer:
         self.model.eval().provenance.lineage = self.lineage
         extend_lineage(self.model)
         return Outcome(
-            metric=validation.metric.name if validation.metric else "loss",
-            before=before.value,
-            after=after.value,
+            metric=validation.name or "loss",
+            before=before.shown,
+            after=after.shown,
             loss_before=before.loss,
             loss_after=after.loss,
             gained=kept_step is not None,

@@ -38,7 +38,7 @@ def show_json(value: dict[str, Any]) -> None:
 
 
 def score_text(metric: str, value: float) -> str:
-    return f"{value:.2%}" if metric in ("accuracy", "agreement") else f"{value:.5g}"
+    return f"{value:.2%}" if metric in ("accuracy", "agreement", "f1") else f"{value:.5g}"
 
 
 @contextmanager

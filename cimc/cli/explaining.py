@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, show_table, working
-from cimc.cli.running import Build, Force, MetricName, check_writable, separate_files
+from cimc.cli.running import Build, Force, MetricName, check_writable, metric_named, separate_files
 from cimc.errors import CimcError
 from cimc.storage.files import refuse_foreign, replacing_file, write_file
 from cimc.storage.formats import write_table
@@ -76,7 +76,7 @@ def sweep_command(
         model = cimc.load(build)
         check_writable(table)
         inputs = cimc.read_data(model, *calibration) if calibration else None
-        rows = cimc.sweep(model, fields, cimc.read_data(model, *data), inputs, trials, track, metric)
+        rows = cimc.sweep(model, fields, cimc.read_data(model, *data), inputs, trials, track, metric_named(metric))
     write_table(table, [rows[0], *(row.values() for row in rows)])
     with replacing_file(plot) as file:
         plots.sweep(rows, list(fields)).savefig(file, format="png", dpi=120, metadata={"Software": "cimc sweep"})

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -15,7 +15,10 @@ Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
 Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not write.")]
 MetricName = Annotated[
-    Literal["auto", "accuracy", "mse"], Option("--metric", help="Read the labels as classes, or as values to match.")
+    str,
+    Option(
+        "--metric", help="accuracy, mse, f1, cosine (to float), or your own metric(output, labels) as FILE.py:NAME."
+    ),
 ]
 NewTask = Annotated[
     bool, Option("--new-task", help="The float model has yet to learn this data, so do not check the data against it.")
@@ -40,6 +43,10 @@ def eval_command(
         list[Path] | None, Option(help="Inputs for that.", show_default="a fifth of --data, which is then not scored")
     ] = None,
     metric: MetricName = "auto",
+    limit: Annotated[
+        int | None, Option(min=1, help="Score this many samples: the first, unless the data is sorted by class.")
+    ] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Samples to run at once.", show_default="up to 100")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a build: in float, without noise, and over noisy chips."""
@@ -55,11 +62,24 @@ def eval_command(
         scored = cimc.read_data(model, *data)
         inputs = cimc.read_data(model, *chip_data) if chip_data else calibrates
         result = cimc.evaluate(
-            model, scored, trials, engine, seed, build, track, calibrate_chip=inputs, age=age, metric=metric
+            model,
+            scored,
+            trials,
+            engine,
+            seed,
+            build,
+            track,
+            calibrate_chip=inputs,
+            age=age,
+            metric=metric_named(metric),
+            limit=limit,
+            batch_size=batch_size,
+            on_score=lambda what, name, value: print(f"{what}: {name} {score_text(name, value)}", file=sys.stderr),
         )
     if not ranks.leads():
         return
-    for note in store_score(build, model, result | {"data": ", ".join(path.name for path in data)}):
+    part = f" ({result['samples']} samples)" if result["samples"] == limit else ""
+    for note in store_score(build, model, result | {"data": ", ".join(path.name for path in data) + part}):
         result.setdefault("notes", []).append(note)
         print(f"note: {note}", file=sys.stderr)
     if as_json:
@@ -75,8 +95,15 @@ def eval_command(
     show_table([f"engine: {engine}", result["metric"]], rows)
     if result["set_aside"]:
         print("\nSome of --data was set aside to calibrate the chips, and all scores are on the rest.")
-    if not result["labelled"]:
+    if not result["labelled"] and metric != "cosine":
         print("\nThe data has no labels, so these scores are against the float model's outputs.")
+
+
+def metric_named(text: str) -> Any:
+    """The function or object that FILE.py:NAME names. Any other text is the name of one of cimc's metrics."""
+    from cimc.torch_files.user_code import load_function
+
+    return load_function(text) if ":" in text or text.endswith(".py") else text
 
 
 def separate_files(calibration: list[Path] | None, scored: list[Path], option: str) -> list[Path] | None:

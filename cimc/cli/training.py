@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from cimc.cli.display import Json, score_text, show_json, working
-from cimc.cli.running import Build, Device, NewTask
+from cimc.cli.running import Build, Device, MetricName, NewTask, metric_named
 from cimc.training.memory import keep_freed_memory
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ def train_command(
     ] = None,
     stages: Annotated[list[str] | None, Option(help="Run only these of float, qat, map and bat.")] = None,
     loss: Annotated[str | None, Option(help="Your own loss(output, labels), as FILE.py:FUNCTION.")] = None,
+    metric: MetricName = "auto",
     seed: Annotated[int | None, Option(min=0, show_default="the recipe's")] = None,
     device: Device = "cpu",
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
@@ -57,6 +58,7 @@ def train_command(
                 stages=[name for word in stages for name in word.split(",")] if stages else None,
                 seed=seed,
                 loss=load_function(loss) if loss else None,
+                metric=metric_named(metric),
                 build=build,
                 resume=resume,
                 force=force,

@@ -15,13 +15,16 @@ from cimc.torch_files.file_kinds import Kind, identify
 from cimc.torch_files.pickles import load_pickle
 from cimc.torch_files.state_dicts import load_safetensors
 
-_LABEL_NAMES = ("y", "labels", "label", "targets", "target")
+LABEL_NAMES = ("y", "labels", "label", "targets", "target")
 
 
 def read_arrays(path: Path, specs: Sequence[InputSpec] | None) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """The file's arrays by input name, and its labels. Messages leave it to the caller to name the file."""
-    names = None if specs is None else [spec.name for spec in specs]
-    content = _read(path)
+    return arrays_of(_read(path), None if specs is None else [spec.name for spec in specs])
+
+
+def arrays_of(content: Any, names: list[str] | None) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """The inputs by name and the labels in an array, a tuple, a dict or a `TensorDataset`."""
     if isinstance(content, torch.utils.data.TensorDataset):
         content = content.tensors
     if isinstance(content, Mapping):
@@ -77,7 +80,7 @@ def _read(path: Path) -> Any:
 def _by_name(content: Mapping[Any, Any], names: list[str] | None) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     found = {str(key): value for key, value in content.items()}
     spare = [key for key in found if key not in (names or ())]
-    labelled = [key for name in _LABEL_NAMES for key in spare if key.lower() == name]
+    labelled = [key for name in LABEL_NAMES for key in spare if key.lower() == name]
     if names is None and labelled[:2] == ["y", "labels"]:  # then y is an input too
         names, labelled = [key for key in found if key != "labels"], ["labels"]
     label = next(iter(labelled), None)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, pairwise
 from typing import Any, TypeVar
 
@@ -33,8 +33,13 @@ _BATCH_ELEMENTS = 2**20
 _TOKEN_ELEMENTS = 256  # an integer input becomes a vector
 
 
-def split_call(item: Any, tensors: int | None = None) -> tuple[tuple[Any, ...], dict[str, Any], Tensor | None]:
-    """One item of a user's iterable as arguments, keyword arguments and labels. The model takes `tensors` tensors."""
+def split_call(
+    item: Any, tensors: int | None = None, arguments: Container[str] = ()
+) -> tuple[tuple[Any, ...], dict[str, Any], Tensor | None]:
+    """One item of a user's iterable as arguments, keyword arguments and labels.
+
+    The model takes `tensors` tensors. A key `label` holds the labels, unless it is one of the model's `arguments`.
+    """
     labels = None
     if isinstance(item, tuple | list) and len(item) == 2 and not (tensors == 2 and isinstance(item[0], Tensor)):
         item, labels = item
@@ -42,7 +47,7 @@ def split_call(item: Any, tensors: int | None = None) -> tuple[tuple[Any, ...], 
         *item, labels = item
     if isinstance(item, Mapping):
         named = dict(item)
-        found = named.pop("labels", labels)
+        found = named.pop("label" if "label" in named and "label" not in arguments else "labels", labels)
         return (), named, None if found is None else torch.as_tensor(found)
     args = tuple(item) if isinstance(item, tuple | list) else (item,)
     args = tuple(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in args)
@@ -81,7 +86,7 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
         if isinstance(item, Part):
             yield item.inputs, item.labels
             continue
-        args, kwargs, labels = split_call(item, len(signature.inputs))
+        args, kwargs, labels = split_call(item, len(signature.inputs), signature.arguments)
         batch = signature.flatten(args, kwargs)
         for spec, tensor in zip(signature.inputs, batch, strict=True):
             if tensor.isnan().any():

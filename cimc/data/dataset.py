@@ -11,6 +11,7 @@ import torch
 from cimc.data.array_files import read_arrays
 from cimc.data.image_folders import is_picture, read_pictures
 from cimc.data.large_files import joined, rows_of
+from cimc.data.table_files import is_table, read_tables
 from cimc.data.text_files import TEXT_SUFFIXES, read_texts
 from cimc.errors import CimcError
 from cimc.inputs.preprocessing import Preprocessing, arrange
@@ -67,19 +68,24 @@ def load_data(paths: Sequence[Path], specs: Sequence[InputSpec] | None, preproce
     paths = [Path(path) for path in paths]
     for path in paths:
         if not path.exists():
-            raise CimcError(f"{path} does not exist", "give --data an .npz, .npy, .pt or text file, or an image folder")
+            raise CimcError(
+                f"{path} does not exist", "give --data an .npz, .npy, .pt, Parquet or text file, or a folder"
+            )
         if paths.count(path) > 1:
             raise CimcError(f"{path} is given twice", "name each data file once")
-    pictures = [path for path in paths if path.is_dir() or is_picture(path)]
-    texts = [path for path in paths if path not in pictures and path.suffix.lower() in TEXT_SUFFIXES]
+    tables = [path for path in paths if is_table(path)]
+    pictures = [path for path in paths if path not in tables and (path.is_dir() or is_picture(path))]
+    texts = [path for path in paths if not path.is_dir() and path.suffix.lower() in TEXT_SUFFIXES]
     parts: dict[Path, Dataset] = {}
     for path in paths:
         # Folders share one numbering of their classes, and texts one padded length, so each kind is read together.
-        if path in pictures[1:] or path in texts[1:]:
+        if path in pictures[1:] or path in texts[1:] or path in tables[1:]:
             continue
         ordered_folders = 0
         if path in pictures:
             inputs, labels, ordered_folders = read_pictures(pictures, specs, preprocessing)
+        elif path in tables:
+            inputs, labels = read_tables(tables, specs, preprocessing)
         elif path in texts:
             inputs, labels = read_texts(texts, specs, preprocessing)
         else:

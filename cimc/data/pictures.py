@@ -1,7 +1,9 @@
 """Picture files as the model's input."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +19,22 @@ from cimc.inputs.specs import InputSpec
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
 
+@dataclass(frozen=True)
+class EmbeddedPicture:
+    """The bytes of a picture file that lies in a table."""
+
+    place: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.place
+
+
+Picture = Path | EmbeddedPicture
+
+
 def decode_pictures(
-    root: Path, files: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
+    root: Path | str, files: Sequence[Picture], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
 ) -> dict[str, np.ndarray]:
     """One NCHW array, by the input's name: floats from the model's own processor, and else 8-bit pixels."""
     name, shape = _layout(root, files, specs, preprocessing)
@@ -53,7 +69,7 @@ def _through_processor(
             yield wanted.apply(_channels_first(_fit(picture, shape[1], shape[2], None))[None], "pictures")[0]
 
 
-def _upright(file: Path, mode: str) -> Image.Image:
+def _upright(file: Picture, mode: str) -> Image.Image:
     with _opened(file) as stored:
         if stored.mode.startswith(("I", "F")):  # Pillow would clip these at 255
             raise CimcError(f"{file} has more than 8 bits a pixel", "scale the data and save it as a float .npz")
@@ -65,7 +81,7 @@ def _channels_first(picture: Image.Image) -> np.ndarray:
 
 
 def _layout(
-    root: Path, files: list[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
+    root: Path | str, files: Sequence[Picture], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
 ) -> tuple[str, tuple[int, ...]]:
     """The input's name, and its channels, height and width."""
     if specs is not None:
@@ -90,9 +106,9 @@ def _layout(
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def _opened(file: Picture) -> Iterator[Image.Image]:
     try:
-        with Image.open(file, formats=_FORMATS) as picture:
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file.content), formats=_FORMATS) as picture:
             yield picture
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise CimcError(f"cannot read the picture {file}: {first_line(error)}", "remove or replace it") from None

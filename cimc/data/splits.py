@@ -1,4 +1,4 @@
-"""Data in two parts, so that what a model is fitted on is not what it is scored on."""
+"""Parts of the data: a few samples for a quick score, and some to fit on that are not scored."""
 
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cimc.data.batches import Data, batches_of, calibration_cost, calibration_size, items_of, parts_of
+from cimc.data.batches import Data, batches_of, calibration_cost, calibration_size, items_of, parts_of, pieces
 from cimc.data.dataset import Dataset
 from cimc.data.padding import Padding
 from cimc.data.samples import Part, drawn, is_divisible, rebatched, single_samples
 from cimc.errors import CimcError
+from cimc.ir.graph import samples_in
 from cimc.ir.signature import Signature
 
 
@@ -51,6 +52,29 @@ def set_aside(
     least = max(spec.free[0][0] for spec in signature.inputs)
     aside = rebatched(chosen, lambda sample: calibration_size(sample, signature), least)
     return aside, _Without(data, signature, {sample.digest(0) for sample in chosen})
+
+
+def limited(data: Data, signature: Signature, limit: int) -> Data:
+    """The first `limit` samples; or, of a data set that is sorted by class, as many from all over it."""
+    if isinstance(data, Dataset):
+        if limit >= len(data):
+            return data
+        spread = data.labels is not None and _is_sorted_by_class(data.labels)
+        return data.subset(np.arange(limit) * (len(data) if spread else limit) // limit)
+    parts = []
+    for batch, labels in batches_of(data, signature, 1):
+        if is_divisible(signature):
+            batch, labels = next(pieces((batch, labels), signature.inputs, limit))
+        parts.append(Part(batch, labels))
+        limit -= samples_in(batch)
+        if limit <= 0:
+            break
+    return parts
+
+
+def _is_sorted_by_class(labels: np.ndarray) -> bool:
+    classes = len(np.unique(labels)) if labels.ndim == 1 and labels.dtype.kind == "i" else 0
+    return 1 < classes < len(labels) and np.count_nonzero(np.diff(labels)) == classes - 1
 
 
 def _count(total: int, share: float, most: int) -> int:

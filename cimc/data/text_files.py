@@ -16,48 +16,62 @@ from cimc.settings import read_text
 
 TEXT_SUFFIXES = (".tsv", ".csv", ".txt")
 DEFAULT_LENGTH = 128  # tokens
-_FIELDS = ("input_ids", "attention_mask", "token_type_ids")
+TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def read_texts(
     paths: Sequence[Path], specs: Sequence[InputSpec] | None, preprocessing: Preprocessing
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """Padded sentences with their labels or, for a language model, windows of text with their next tokens."""
-    settings = preprocessing.tokenizer
-    if settings is None:
-        raise CimcError(
-            f"{paths[0]} is text, and the model has no tokenizer",
-            "for a table of pictures, give its folder; save other data with np.savez(file, x=..., y=...)",
-        )
-    if specs is None:
-        length = min(DEFAULT_LENGTH, settings.max_length or DEFAULT_LENGTH)
-        names = ["input_ids"] if settings.next_token else ["input_ids", "attention_mask"]
-        specs = [InputSpec(name=name, dtype="int64", shape=(1, length)) for name in names]
-    # A single input is the token numbers, whatever it is called.
-    fields = ["input_ids"] if len(specs) == 1 else [spec.name for spec in specs]
-    for spec, field in zip(specs, fields, strict=True):
-        if field not in _FIELDS or len(spec.shape) != 2 or np.dtype(spec.dtype).kind == "f":
-            raise CimcError(
-                f"{paths[0]} is text, which cannot fill input {spec.name} ({spec.dtype} {spec.pattern()})",
-                "compile with --input-shape input_ids=1,128:int64, or save the inputs as an .npz file",
-            )
-    tokenizer = load_tokenizer(settings)
-    if settings.next_token:
-        ids, labels = windows(list(map(_running_text, paths)), tokenizer, specs[0].shape[1], paths[0])
-        columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        return {spec.name: columns[field] for spec, field in zip(specs, fields, strict=True)}, labels
-
+    encoder = TextEncoder(paths[0], specs, preprocessing)
+    if encoder.settings.next_token:
+        return encoder.running_text(list(map(_running_text, paths)))
     rows = [row for path in paths for row in read_rows(path)]
-    least, greatest = specs[0].free.get(1, (specs[0].shape[1],) * 2)
-    limit = min((limit for limit in (greatest, settings.max_length) if limit), default=None)
-    columns = _padded(tokenizer, [row.texts for row in rows], least, limit)
-    inputs = {spec.name: columns[field] for spec, field in zip(specs, fields, strict=True)}
-    return inputs, _labels(rows, preprocessing.classes)
+    return encoder.samples([row.texts for row in rows]), _labels(rows, preprocessing.classes)
+
+
+class TextEncoder:
+    """Turns texts into a model's inputs. `source` names where they come from, in messages."""
+
+    def __init__(self, source: Path | str, specs: Sequence[InputSpec] | None, preprocessing: Preprocessing) -> None:
+        settings = preprocessing.tokenizer
+        if settings is None:
+            raise CimcError(
+                f"{source} is text, and the model has no tokenizer",
+                "give tokens in a column input_ids, a table of pictures by its folder, "
+                "and other data as np.savez(file, x=..., y=...) saves it",
+            )
+        if specs is None:
+            length = min(DEFAULT_LENGTH, settings.max_length or DEFAULT_LENGTH)
+            names = ["input_ids"] if settings.next_token else ["input_ids", "attention_mask"]
+            specs = [InputSpec(name=name, dtype="int64", shape=(1, length)) for name in names]
+        # A single input is the token numbers, whatever it is called.
+        self.fields = {spec.name: "input_ids" if len(specs) == 1 else spec.name for spec in specs}
+        for spec in specs:
+            if self.fields[spec.name] not in TOKEN_FIELDS or len(spec.shape) != 2 or np.dtype(spec.dtype).kind == "f":
+                raise CimcError(
+                    f"{source} is text, which cannot fill input {spec.name} ({spec.dtype} {spec.pattern()})",
+                    "compile with --input-shape input_ids=1,128:int64, or save the inputs as an .npz file",
+                )
+        self.source, self.settings, self.first, self.tokenizer = source, settings, specs[0], load_tokenizer(settings)
+
+    def running_text(self, texts: list[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Windows of the compiled length, and each token's successor."""
+        ids, labels = windows(texts, self.tokenizer, self.first.shape[1], self.source)
+        columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return {name: columns[field] for name, field in self.fields.items()}, labels
+
+    def samples(self, texts: list[tuple[str, ...]]) -> dict[str, np.ndarray]:
+        """One padded row for each text or pair of texts."""
+        least, greatest = self.first.free.get(1, (self.first.shape[1],) * 2)
+        limit = min((limit for limit in (greatest, self.settings.max_length) if limit), default=None)
+        columns = _padded(self.tokenizer, texts, least, limit)
+        return {name: columns[field] for name, field in self.fields.items()}
 
 
 def _padded(tokenizer: Any, texts: list[tuple[str, ...]], least: int, limit: int | None) -> dict[str, np.ndarray]:
     """Texts or pairs of them, cut at `limit` tokens, and padded to the longest and to at least `least`."""
-    encoded: dict[str, list[list[int]]] = {field: [] for field in _FIELDS}
+    encoded: dict[str, list[list[int]]] = {field: [] for field in TOKEN_FIELDS}
     for _, alike in groupby(texts, len):
         encoding = tokenizer(
             *map(list, zip(*alike, strict=True)),
@@ -67,11 +81,11 @@ def _padded(tokenizer: Any, texts: list[tuple[str, ...]], least: int, limit: int
             return_token_type_ids=True,
             verbose=False,
         )
-        for field in _FIELDS:
+        for field in TOKEN_FIELDS:
             encoded[field] += encoding[field]
     length = max(least, *map(len, encoded["input_ids"]))
     padded = tokenizer.pad(encoded, padding="max_length", max_length=length, return_attention_mask=True, verbose=False)
-    return {field: np.array(padded[field], np.int32) for field in _FIELDS}
+    return {field: np.array(padded[field], np.int32) for field in TOKEN_FIELDS}
 
 
 def _running_text(path: Path) -> str:
@@ -80,7 +94,7 @@ def _running_text(path: Path) -> str:
     )
 
 
-def windows(texts: list[str], tokenizer: Any, length: int, path: Path) -> tuple[np.ndarray, np.ndarray]:
+def windows(texts: list[str], tokenizer: Any, length: int, path: Path | str) -> tuple[np.ndarray, np.ndarray]:
     """The texts joined and cut into windows of tokens, and each token's successor."""
     stream = np.concatenate([np.array(ids, np.int32) for ids in tokenizer(texts, verbose=False)["input_ids"]])
     if len(stream) <= length:

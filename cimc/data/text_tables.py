@@ -11,7 +11,7 @@ from cimc.errors import CimcError
 from cimc.settings import read_text
 
 _LABEL_COLUMNS = ("label", "labels", "y", "target", "class")
-_TEXT_COLUMNS = (
+TEXT_COLUMNS = (
     ("sentence1", "sentence2"),
     ("question1", "question2"),
     ("premise", "hypothesis"),
@@ -19,8 +19,8 @@ _TEXT_COLUMNS = (
     ("text",),
     ("sentence",),
 )
-_ROW_NUMBER_COLUMNS = ("", "id", "idx", "index")
-_KNOWN_COLUMNS = {*_LABEL_COLUMNS, *(name for names in _TEXT_COLUMNS for name in names)}
+ROW_NUMBER_COLUMNS = ("", "id", "idx", "index")
+_KNOWN_COLUMNS = {*_LABEL_COLUMNS, *(name for names in TEXT_COLUMNS for name in names)}
 _HEADER_HINT = "start the file with a header that names a column text, and optionally a column label"
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|count|average|mean):?", re.IGNORECASE)
 # TSV has no quoting, yet spreadsheets and pandas wrap a cell that holds a quote, and double that quote.
@@ -34,7 +34,7 @@ class Row:
     label: str | None
 
 
-def read_rows(path: Path, columns: Sequence[tuple[str, ...]] = _TEXT_COLUMNS) -> list[Row]:
+def read_rows(path: Path, columns: Sequence[tuple[str, ...]] = TEXT_COLUMNS) -> list[Row]:
     """The samples of a table, whose texts stand in the first of `columns` that it has; or the lines of a TXT file."""
     text = read_text(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -122,7 +122,7 @@ def _table_rows(path: Path, table: list[tuple[int, list[str]]], columns: Sequenc
     if repeated := [name for name in header if name in _KNOWN_COLUMNS and header.count(name) > 1]:
         raise CimcError(f"{path} has two columns named {repeated[0]}", "keep one of them")
     label = next((name for name in _LABEL_COLUMNS if name in header), None)
-    others = tuple(name for name in header if name != label and name not in _ROW_NUMBER_COLUMNS)
+    others = tuple(name for name in header if name != label and name not in ROW_NUMBER_COLUMNS)
     texts = next((names for names in columns if set(names) <= set(header)), others if len(others) == 1 else ())
     if not texts:
         raise CimcError(f"{path}: cannot tell which of the columns {', '.join(header)} is the text", _HEADER_HINT)

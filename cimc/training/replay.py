@@ -16,6 +16,7 @@ import torch
 from cimc.backends.registry import backend_of
 from cimc.data.batches import Data
 from cimc.data.calibration_sample import CalibrationSample, inputs_on
+from cimc.data.sample_sets import data_for
 from cimc.errors import CimcWarning
 from cimc.hardware.target import Target
 from cimc.ir.graph import Batch, Graph, Stage
@@ -40,7 +41,7 @@ class Replay:
         self, model: CompiledModel, data: Data, gains: GainRule | None = None, track: Track = silently
     ) -> None:
         """`gains` takes the place of the stored rule."""
-        self.model, self.data, self.track, self.backend = model, data, track, backend_of(model)
+        self.model, self.data, self.track, self.backend = model, data_for(model, data), track, backend_of(model)
         self.findings: dict[str, Any] = {}  # of the passes that have run
         self.stored = model.provenance.pipeline.passes
         usual = {step.name: step for step in self.backend.passes(standard_passes(PassOptions()))}

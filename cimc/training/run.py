@@ -190,14 +190,15 @@ class Run:
         reseed(self.recipe.seed, _EPOCH_END, progress.step)
         in_float = progress.entered == "float"
         held_out = self.selection.validation.score(in_float) if in_float else self.selection.consider(progress.step)
+        name = self.selection.validation.name if self.selection.validation.chosen else progress.metric or None
         entry: dict[str, Any] = {
             "epoch": round(progress.step / self.feed.steps, 3),
             "step": progress.step,
             "stage": progress.entered,
             "loss": sum(progress.losses) / len(progress.losses),
-            "metric": progress.metric or None,
-            "train": metric.score(*progress.score) if metric else None,
-            "val": held_out.metric,
+            "metric": name,
+            "train": metric.score(*progress.score) if metric and metric.name == name else None,
+            "val": held_out.shown if self.selection.validation.name else None,
             "val_loss": held_out.loss,
             **{
                 f"direction_error_{key}": sum(error[key] for error in errors) / len(errors)

@@ -6,6 +6,7 @@ import torch
 
 from cimc.analysis.diagnosis import diagnose
 from cimc.data.batches import Data, calibration_batches
+from cimc.data.sample_sets import data_for
 from cimc.errors import CimcError, suggest
 from cimc.ir.graph import Batch, Stage
 from cimc.ir.mapping import place
@@ -150,5 +151,5 @@ def refit_after_training(model: CompiledModel, data: Data) -> None:
 
 
 def sample_of(model: CompiledModel, data: Data) -> Sequence[Batch]:
-    device = model.graph.device
+    device, data = model.graph.device, data_for(model, data)
     return [tuple(tensor.to(device) for tensor in batch) for batch, _ in calibration_batches(data, model.signature)]

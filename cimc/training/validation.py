@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from cimc.ir.graph import Graph, samples_in
 from cimc.ir.model import evaluating, programmed
 from cimc.ops import ranks
 from cimc.ops.randomness import forked_randomness, reseed
+from cimc.training.chosen_metrics import ChosenMetric, Tally
 from cimc.training.held_out import CHIPS
 from cimc.training.labels import IGNORED, Reading
 from cimc.training.losses import Objective
@@ -29,6 +30,7 @@ class Score:
     # Where the metric is accuracy: that of each chip, and the accuracy that the float model expects of its answers.
     accuracies: tuple[float, ...] = ()
     expected_accuracies: tuple[float, ...] = ()
+    unranked: float | None = None  # a metric of the user's that does not say which way is better; it is only shown
 
     @property
     def loss(self) -> float:
@@ -37,8 +39,12 @@ class Score:
 
     @property
     def value(self) -> float:
-        """What is shown to the user."""
+        """What must not get worse."""
         return self.loss if self.metric is None else self.metric
+
+    @property
+    def shown(self) -> float:
+        return self.value if self.unranked is None else self.unranked
 
     def gains_on(self, start: "Score") -> bool:
         """Whether the loss is lower, the metric is no worse, and the gain is more than chance explains."""
@@ -76,8 +82,10 @@ class _Sums:
 class Validation:
     """Each chip gets its own share of the batches, so one pass averages over chips as well as over samples."""
 
-    def __init__(self, objective: Objective, batches: Sequence[Labelled]) -> None:
-        self.objective, self.model, self.metric = objective, objective.model, objective.metric
+    def __init__(self, objective: Objective, batches: Sequence[Labelled], chosen: ChosenMetric | None = None) -> None:
+        """`chosen` takes the place of the metric that the labels suggest."""
+        self.objective, self.model, self.metric, self.chosen = objective, objective.model, objective.metric, chosen
+        self.name = chosen.name if chosen else self.metric.name if self.metric else None
         self.samples = sum(samples_in(batch) for batch, _ in batches)
         chips = min(max(len(batches), _LEAST_CHIPS), CHIPS)
         self._shares = [batches[chip % len(batches) :: chips] for chip in range(chips)]
@@ -85,13 +93,22 @@ class Validation:
     def score(self, in_float: bool = False) -> Score:
         """Of the compiled model, or of its float model. Every rank must call this, and gets the same."""
         graph = self.model.reference if in_float else self.model.graph
-        results = []
+        results, tally = [], self.chosen.start() if self.chosen else None
         with forked_randomness(graph.device), evaluating(graph), evaluating(self.model.reference):
             for index, batches in enumerate(self._shares):
                 reseed(seed := _FIRST_CHIP + ranks.rank() * CHIPS + index)  # a user's loss may draw numbers
                 with programmed(self.model, seed):
-                    results.append(self._summed(graph, batches))
-        chips: list[_Sums] = [sums for of_rank in ranks.gathered(results) for sums in of_rank]
+                    results.append(self._summed(graph, batches, tally))
+        score = self._usual_score([sums for of_rank in ranks.gathered(results) for sums in of_rank])
+        if not (self.chosen and tally):
+            return score
+        value = statistics.fmean(ranks.gathered(tally.value()))
+        moving_yardstick = self.objective.recipe.stages.float and not self.chosen.reads_labels
+        if self.chosen.rises is None or moving_yardstick:
+            return replace(score, unranked=value)
+        return replace(score, metric=value, rises=self.chosen.rises)
+
+    def _usual_score(self, chips: list[_Sums]) -> Score:
         losses = tuple(chip.loss / chip.samples for chip in chips)
         if self.metric is None:
             return Score(losses, None, rises=False)
@@ -102,7 +119,7 @@ class Validation:
         expected = tuple(chip.expected_hits / max(chip.count, 1) for chip in chips if chip.expected_hits is not None)
         return Score(losses, metric, True, accuracies, expected)
 
-    def _summed(self, graph: Graph, batches: Sequence[Labelled]) -> _Sums:
+    def _summed(self, graph: Graph, batches: Sequence[Labelled], tally: Tally | None) -> _Sums:
         # A float model that is itself trained is no yardstick, so such a run is judged by the labels alone.
         by_labels = bool(self.objective.recipe.stages.float)
         sums = _Sums()
@@ -113,6 +130,10 @@ class Validation:
             teacher = None if by_labels else self.objective.teacher(batch, labels)
             sums.loss += self.objective(outputs, labels, teacher, own_outputs).item() * samples_in(batch)
             sums.samples += samples_in(batch)
+            if tally and self.chosen and self.chosen.reads_labels and labels is not None:
+                tally.add(outputs, labels, ())
+            elif tally:
+                tally.add(outputs, None, teacher or self.model.reference(*batch))
             if self.metric is None:
                 continue
             terms, count = self.metric.summed(outputs, labels, teacher or ())

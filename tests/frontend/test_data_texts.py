@@ -119,3 +119,15 @@ def test_a_closing_total_is_no_sample(closing, tmp_path):
 
 def test_a_last_sample_may_read_total(tmp_path):
     assert len(read_rows(write(tmp_path, "a.csv", "text,label\ngood,1\nfine,1\ntotal,0\n"))) == 3
+
+
+def test_a_parquet_file_of_texts_reads_as_the_same_table_in_tsv(tmp_path):
+    parquet, arrow = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pyarrow")
+    columns = {"idx": [0, 1], "sentence": ["good film", "bad film bad"], "label": [1, 0]}
+    parquet.write_table(arrow.table(columns), tmp_path / "a.parquet")
+    table = write(tmp_path, "a.tsv", "sentence\tlabel\ngood film\t1\nbad film bad\t0")
+    for inputs, settings in ((specs(4), {}), (specs(2, ["input_ids"]), {"next_token": True})):
+        ours, theirs = (
+            load_data([path], inputs, preprocessing(**settings)) for path in (tmp_path / "a.parquet", table)
+        )
+        np.testing.assert_equal((ours.inputs, ours.labels), (theirs.inputs, theirs.labels))
