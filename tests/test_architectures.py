@@ -6,7 +6,6 @@ from support import relative_error
 
 import cimc
 from cimc.api.engines import distances
-from cimc.frontend.hugging_face import make_capturable
 
 transformers = pytest.importorskip("transformers")
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
@@ -71,7 +70,6 @@ CASES = {
 def test_every_weight_goes_on_arrays_and_the_engines_agree_at_other_sizes(tmp_path, name):
     config, inputs = CASES[name]
     module = getattr(transformers, name)(config()).eval()
-    make_capturable(module)
     model = cimc.compile(module, "chipB", data=[inputs(16, 12)])
     summary = cimc.export(model, tmp_path)
     assert summary["macs_on_arrays"] == 1

@@ -11,6 +11,7 @@ from cimc.analysis.summaries import summary
 from cimc.api.export_check import check_export
 from cimc.backends.registry import backend_of
 from cimc.errors import CimcError
+from cimc.frontend.hugging_face_model import store_configs, with_interface
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Stage
 from cimc.ir.lineage import extend_lineage, weights_name
@@ -49,6 +50,7 @@ def write_build(
     """Export into a folder that has been claimed. `add_journal` writes a run's own files, for the same swap."""
     owned = _files_of_cimc(folder)
     _check_exportable(model)
+    store_configs(model)
     stored, weights = _weights_or_none(folder), extend_lineage(model)
     if weights != stored:
         owned += [measurements.FILE, journal.CHECKPOINT]
@@ -81,7 +83,7 @@ def load_build(folder: str | Path) -> CompiledModel:
     model = read_model_files(Path(folder))
     if not model.provenance.lineage:
         model.provenance.lineage = [measurements.weights_in(Path(folder))]
-    return model
+    return with_interface(model)
 
 
 def store_score(folder: Path, model: CompiledModel, result: dict[str, Any]) -> list[str]:

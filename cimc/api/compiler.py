@@ -17,6 +17,7 @@ from torch import nn
 from cimc.analysis.diagnosis import diagnose
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.capture.examples import example_call
+from cimc.capture.hugging_face import pretrained_model
 from cimc.capture.synthesis import guessed_inputs
 from cimc.capture.tracer import Capture, capture
 from cimc.data.batches import (
@@ -35,6 +36,8 @@ from cimc.data.sample_sets import batchable, data_before_capture
 from cimc.data.samples import has_independent_rows
 from cimc.emit.expressible import check_expressible
 from cimc.errors import CimcError, CimcWarning, suggest
+from cimc.frontend.hugging_face_inputs import tokenizer_record
+from cimc.frontend.hugging_face_model import with_interface
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
 from cimc.ir.graph import Graph
@@ -59,6 +62,7 @@ def compile(
     *,
     input_shape: str | Sequence[int] | Sequence[str] | Sequence[InputSpec] | None = None,
     normalize: str | Preprocessing | None = None,
+    tokenizer: Any = None,
     passes: Callable[[Pipeline], Sequence[Pass]] | None = None,
     dump_dir: str | Path | None = None,
     print_after: str | Sequence[str] = (),
@@ -79,6 +83,7 @@ def compile(
             (inputs, labels). Without it, inputs are made up.
         input_shape: Such as (1, 3, 32, 32) or "ids=1,128:int64", where there is neither an example nor data.
         normalize: How integer pictures become floats: "none", "unit", "imagenet" or "MEAN:STD". Builds remember it.
+        tokenizer: A transformers tokenizer for the build to keep, so that commands take prompts and text files.
         passes: Changes the pipeline, as in `lambda standard: standard.after("canonicalize", MyPass())`.
         dump_dir: A folder that gets the IR after each pass, its diff, and the output's error against float.
         print_after: The names of passes whose IR to print.
@@ -133,10 +138,8 @@ def compile(
     names = ["capture", *(step.name for step in pipeline)]
     for name in sorted({*wanted, stop_after or "capture"} - set(names)):
         raise CimcError(f"{backend.target.name} has no pass {name}", suggest(name, names))
-    preprocessing = Preprocessing().with_normalize(normalize) if isinstance(normalize, str) else normalize
-    provenance = Provenance(
-        name=type(module).__name__, backend=backend.name, preprocessing=preprocessing or Preprocessing()
-    )
+    preprocessing = _preprocessing(module, normalize, tokenizer)
+    provenance = Provenance(name=type(module).__name__, backend=backend.name, preprocessing=preprocessing)
     with compiling(seed):
         if data is not None and example_inputs is None:
             data = data_before_capture(module, data, provenance.preprocessing)
@@ -176,7 +179,18 @@ def compile(
         provenance.notes, provenance.findings, provenance.passes = context.notes, context.findings, history.texts
         model = CompiledModel(graph, reference(), captured.signature, provenance)
     model.backend, model.passes = backend, chosen
-    return _in_the_modes_of(module, model)
+    return _in_the_modes_of(module, with_interface(model, pretrained_model(module)))
+
+
+def _preprocessing(module: nn.Module, normalize: str | Preprocessing | None, tokenizer: Any) -> Preprocessing:
+    known = Preprocessing().with_normalize(normalize) if isinstance(normalize, str) else normalize or Preprocessing()
+    if tokenizer is None:
+        return known
+    if not hasattr(tokenizer, "model_max_length"):
+        raise CimcError(
+            f"tokenizer is a {type(tokenizer).__name__}", "pass what transformers.AutoTokenizer.from_pretrained returns"
+        )
+    return known.model_copy(update={"tokenizer": tokenizer_record(tokenizer, pretrained_model(module) or module)})
 
 
 def _record_distance(graph: Graph, context: Context) -> None:

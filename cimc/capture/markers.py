@@ -54,6 +54,13 @@ WITH_GRADIENT = _marker(
     "with_gradient(Tensor[] results, Tensor[] inputs, Tensor[] incoming, Tensor[] gradients, str name) -> Tensor[]",
     lambda results, *_: [result.clone() for result in results],
 )
+# A layer's keys or values, behind those of the earlier tokens: `length` tokens in all.
+CACHED = _marker(
+    "cached(Tensor own, Tensor other_part, SymInt length, int layer, str part) -> Tensor",
+    lambda own, other_part, length, *_: torch.constant_pad_nd(own, [0, 0, length - own.shape[-2], 0]),
+    lambda own, other_part, length, *_: own.new_empty(*own.shape[:-2], length, own.shape[-1]),
+)
+OPTIONAL_INPUT = _marker("optional_input(Tensor default, str name) -> Tensor", lambda default, name: default.clone())
 
 # ATen's own forms of these fix a size when they are traced. They take the markers' places afterwards.
 MAX_POOL1D = _marker(

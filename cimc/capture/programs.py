@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,10 +39,17 @@ class FlatCall(nn.Module):
         """The output's structure, and its tensors."""
         remaining, outputs = iter(tensors), list[Tensor]()
         values = {name: tree.fill(remaining) for name, tree in self.given.items()}
+        return Tree.of(self.called(values), outputs, "the model's output"), outputs
+
+    def called(self, values: dict[str, Any]) -> Any:
+        """The model's result for its arguments by name."""
         args = [values.pop(name) for name in self.positional]
         with stand_ins():
-            result = self.model(*args, **values)
-        return Tree.of(result, outputs, "the model's output"), outputs
+            return self.model(*args, **values)
+
+    def names(self) -> list[str]:
+        """One for each tensor."""
+        return [leaf for name, tree in self.given.items() for leaf in tree.names(name)]
 
 
 @dataclass

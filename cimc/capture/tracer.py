@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from cimc import limits
+from cimc.capture.caching import CachingCall
 from cimc.capture.conversion import graph_from
 from cimc.capture.gradients import mark_stops
 from cimc.capture.guards import input_specs
+from cimc.capture.hugging_face import describe, make_capturable
 from cimc.capture.modes import settle_chance
 from cimc.capture.programs import FlatCall, eval_program
 from cimc.capture.train_mode import add_train_mode
@@ -41,23 +44,45 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
     positional += [f"arg{index}" for index in range(len(positional), len(args))]
     found: list[Tensor] = []
     values = dict(zip(positional, args, strict=False)) | dict(kwargs)
+    if record := describe(module, model, values):
+        left_to_the_call = {*record.label_names(), "use_cache"} & kwargs.keys()
+        values = {name: value for name, value in values.items() if name not in left_to_the_call}
     given = {name: Tree.of(value, found, f"the argument {name}") for name, value in values.items()}
     if not found:
         raise CimcError("the example inputs hold no tensor", "pass the tensors of one call of the model")
     call = FlatCall(model, positional[: len(args)], given).eval()
-    with FlopCounterMode(display=False) as counter:
+    with _frozen(model), FlopCounterMode(display=False) as counter:
         example, result = _working_example(call, [_plain(tensor) for tensor in found])
-    macs = counter.get_total_flops() // 2 // samples_in(example)
-    program = eval_program(call, example).exported
-    specs = input_specs(program, [leaf for name, tree in given.items() for leaf in tree.names(name)], example)
     defaults = {
         name: Tree(kind="constant", value=parameter.default)
         for name, parameter in parameters.items()
         if name not in given and isinstance(parameter.default, Constant)
     }
     signature = Signature(
-        positional=tuple(positional), arguments=given | defaults, result=result, inputs=specs, macs=macs
+        positional=tuple(positional),
+        arguments=given | defaults,
+        result=result,
+        inputs=(),
+        macs=counter.get_total_flops() // 2 // samples_in(example),
+        hugging_face=record,
     )
+    if not (record and record.generation_config):
+        return _traced(call, example, signature, target)
+    try:
+        caching = CachingCall(call, record, example)
+        captured = _traced(caching, caching.traced_example(), signature, target)
+        specs = caching.finish(captured.graph, captured.signature)
+        return replace(captured, signature=captured.signature.model_copy(update={"inputs": specs}), example=(*example,))
+    except CimcError as error:
+        captured = _traced(call, example, signature, target)
+        captured.notes.append(f"the model generates without a key-value cache: {error.message}")
+        return captured
+
+
+def _traced(call: FlatCall, example: list[Tensor], signature: Signature, target: Target) -> Capture:
+    """Both modes of a call. The signature gains what tracing finds out."""
+    program = eval_program(call, example).exported
+    signature = signature.model_copy(update={"inputs": input_specs(program, call.names(), example)})
     graph = graph_from(program, target)
     notes = settle_chance(graph)
     training_result = add_train_mode(graph, signature, call, example, notes)
@@ -88,6 +113,7 @@ def _float_copy(module: nn.Module) -> nn.Module:
     # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
     computed = {id(tensor): tensor.detach().clone() for tensor in _attributes(module) if not tensor.is_leaf}
     model = copy.deepcopy(module, computed).to("cpu").float()
+    make_capturable(model)
     for norm in model.modules():
         # A cumulative average cannot be traced, and after a long training would not follow the chip's errors.
         if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.momentum is None:
@@ -99,6 +125,16 @@ def _float_copy(module: nn.Module) -> nn.Module:
                 f"{name} holds NaN or infinite values", "compile a checkpoint from before training diverged"
             )
     return model
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Without gradients, torch's counter fails on a view of a trainable parameter that is passed to a module."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    yield
+    for parameter in trainable:
+        parameter.requires_grad_(True)
 
 
 @torch.no_grad()

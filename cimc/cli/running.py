@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from cimc.cli import prompting
 from cimc.cli.display import Json, score_text, show_json, show_table, working
 from cimc.errors import CimcError
 from cimc.storage.files import replacing_file
@@ -128,15 +129,31 @@ def check_writable(path: Path) -> None:
 
 def run_command(
     build: Build,
-    source: Annotated[Path, Option("--input", help="An .npy file, or an .npz file with one array an input.")],
-    output: Annotated[Path, Option("--output", "-o", help="An .npy file, or an .npz file for several outputs.")],
-    engine: Annotated[Engine | None, Option(show_default="runtime; onnx for a target without arrays")] = None,
+    source: Annotated[
+        Path | None, Option("--input", help="An .npy file, or an .npz file with one array an input.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="An .npy file, or an .npz file for several outputs.")
+    ] = None,
+    prompt: prompting.Prompt = None,
+    max_new_tokens: prompting.NewTokens = 40,
+    temperature: prompting.Temperature = 0,
+    cache: prompting.Cache = True,
+    engine: Annotated[
+        Engine | None, Option(show_default="runtime; onnx for a target without arrays; torch for a prompt")
+    ] = None,
     seed: Annotated[int | None, Option(min=0, help="Run on one noisy chip.")] = None,
     device: Device = "cpu",
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Run a build on inputs from a file."""
+    """Run a build on inputs from a file, or a language model on a prompt."""
+    if prompt is not None and not (source or output):
+        options = {"new_tokens": max_new_tokens, "temperature": temperature, "cache": cache, "seed": seed}
+        return prompting.show_completion(build, prompt, device, as_json, engine_name=engine or "torch", **options)
+    if prompt is not None or not (source and output):
+        raise CimcError("run takes either --input with --output, or --prompt", "a prompt's result is printed")
+
     import numpy as np
 
     import cimc

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from cimc.capture.hugging_face import make_capturable
 from cimc.data.processors import import_transformers
 from cimc.errors import CimcError, first_line
 from cimc.frontend.hugging_face_inputs import describe_inputs
 from cimc.frontend.loaded_model import LoadedModel
 from cimc.frontend.timm_backbones import without_timm
+
+__all__ = ["load_hugging_face", "make_capturable"]
 
 _EXPORT_IT = "if you trust the model, load it yourself and save it with torch.export.save"
 
@@ -39,19 +41,6 @@ def load_hugging_face(source: str) -> LoadedModel:
         )
         raise CimcError(f"cannot load {source}: {first_line(error)}", hint) from None
     return LoadedModel(model, folder.resolve().name if folder.is_dir() else folder.name, inputs, preprocessing)
-
-
-def make_capturable(module: nn.Module) -> None:
-    """Switch off the key-value cache and any external attention kernel in the transformers models inside `module`."""
-    if "transformers" not in sys.modules:
-        return
-    for layer in module.modules():
-        config = getattr(layer, "config", None)
-        if isinstance(config, sys.modules["transformers"].PretrainedConfig):
-            if hasattr(config, "use_cache"):
-                config.use_cache = False
-            if config._attn_implementation not in (None, "eager", "sdpa"):
-                config._attn_implementation = "eager"
 
 
 @contextmanager

@@ -64,18 +64,12 @@ def _picture_inputs(transformers: Any, source: str, model: Any, classes: tuple[s
 def _text_inputs(transformers: Any, source: str, model: Any, classes: tuple[str, ...]) -> Inputs:
     config = model.config
     limit = getattr(config, "max_position_embeddings", None)
-    next_token = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+    next_token = _predicts_next_token(model)
     record, with_types = None, getattr(config, "type_vocab_size", 0) > 1
     if _has_any(transformers, source, _TOKENIZER_FILES):  # without them, AutoTokenizer makes up an empty vocabulary
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        limit = min(limit if limit and limit > 0 else sys.maxsize, tokenizer.model_max_length)
-        pad_ids = (tokenizer.pad_token_id, getattr(config, "pad_token_id", None), 0)
-        record = Tokenizer(
-            files=tokenizer_files(tokenizer),
-            pad_id=next(pad_id for pad_id in pad_ids if pad_id is not None),
-            max_length=limit if 0 < limit < sys.maxsize else None,
-            next_token=next_token,
-        )
+        record = tokenizer_record(tokenizer, model)
+        limit = record.max_length
         with_types = "token_type_ids" in tokenizer.model_input_names
     names = ["input_ids"] if next_token else ["input_ids", "attention_mask"]
     if with_types and not next_token:
@@ -86,6 +80,24 @@ def _text_inputs(transformers: Any, source: str, model: Any, classes: tuple[str,
     taken = inspect.signature(model.forward).parameters
     inputs = tuple(InputSpec(name=name, dtype="int64", shape=(1, length)) for name in names if name in taken)
     return inputs, Preprocessing(tokenizer=record, classes=classes)
+
+
+def tokenizer_record(tokenizer: Any, model: Any) -> Tokenizer:
+    """A transformers tokenizer as a build keeps it, for that model."""
+    config = getattr(model, "config", None)
+    limit = getattr(config, "max_position_embeddings", None)
+    limit = min(limit if limit and limit > 0 else sys.maxsize, tokenizer.model_max_length)
+    pad_ids = (tokenizer.pad_token_id, getattr(config, "pad_token_id", None), 0)
+    return Tokenizer(
+        files=tokenizer_files(tokenizer),
+        pad_id=next(pad_id for pad_id in pad_ids if pad_id is not None),
+        max_length=limit if 0 < limit < sys.maxsize else None,
+        next_token=_predicts_next_token(model),
+    )
+
+
+def _predicts_next_token(model: Any) -> bool:
+    return any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in type(model).__mro__)
 
 
 def _has_any(transformers: Any, source: str, files: tuple[str, ...]) -> bool:

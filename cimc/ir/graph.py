@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from itertools import chain
@@ -77,12 +77,14 @@ class Graph(nn.Module):
             chip = mode.chip and Chip((*mode.chip.seed, index), mode.chip.share, mode.chip.age)
             layer.mode = replace(mode, chip=chip)
 
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
-        return self.run_nodes([inputs])[0]
+    def forward(self, *inputs: Tensor, **hooks: Any) -> list[Tensor]:
+        """`hooks` are keywords of `run_nodes`."""
+        return self.run_nodes([inputs], **hooks)[0]
 
-    def with_training_outputs(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def with_training_outputs(self, *inputs: Tensor, **hooks: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs of `forward`, and those that the model's own train mode returns."""
-        outputs, count = self.run_nodes([inputs], every_output=True)[0], len(self.fx.output_node().args[0])  # type: ignore[arg-type]
+        outputs = self.run_nodes([inputs], every_output=True, **hooks)[0]
+        count = len(self.fx.output_node().args[0])  # type: ignore[arg-type]
         return outputs[:count], outputs[count:] or outputs
 
     @in_full_float32
@@ -92,8 +94,12 @@ class Graph(nn.Module):
         visit: Visitor | None = None,
         observe: Callable[[fx.Node, list[Any]], None] | None = None,
         every_output: bool = False,
+        settled: Mapping[str, Any] | None = None,
     ) -> list[list[Tensor]]:
-        """Run node by node over all batches, so that an op can be calibrated on its whole input before it runs."""
+        """Run node by node over all batches, so that an op can be calibrated on its whole input before it runs.
+
+        The nodes that `settled` names are not run, and have the values that it gives.
+        """
         values: list[dict[fx.Node, Any]] = [{} for _ in batches]
         inputs = [iter(batch) for batch in batches]
         unread = {node: len(node.users) for node in self.fx.nodes}
@@ -105,6 +111,8 @@ class Graph(nn.Module):
                 break
             if node in unwatched:
                 results: list[Any] = [None] * len(batches)
+            elif settled and node.name in settled:
+                results = [settled[node.name]] * len(batches)
             elif node.op == "placeholder":
                 results = [next(remaining) for remaining in inputs]
             elif node.op == "get_attr":

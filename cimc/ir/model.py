@@ -58,6 +58,10 @@ class CompiledModel(nn.Module):
         self.mailbox = Mailbox(self, self.graph.device).train(self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.signature.flatten(args, kwargs))
+
+    def run(self, inputs: tuple[Tensor, ...], **hooks: Any) -> Any:
+        """`forward`, from the graph's flat inputs. `hooks` are keywords of `Graph.run_nodes`."""
         self.provenance.trained |= self.training and torch.is_grad_enabled()
         shared = self.training and torch.is_grad_enabled() and ranks.count() > 1
         if shared and not self._agreed:
@@ -67,8 +71,8 @@ class CompiledModel(nn.Module):
         result = self.signature.result
         if self.training and self.signature.training_result:
             result = self.signature.training_result
-            run = torch.compiler.disable(lambda *inputs: self.graph.with_training_outputs(*inputs)[1])
-        outputs = [each.contiguous() for each in run(*self.signature.flatten(args, kwargs))]
+            run = torch.compiler.disable(lambda *flat, **hooks: self.graph.with_training_outputs(*flat, **hooks)[1])
+        outputs = [each.contiguous() for each in run(*inputs, **hooks)]
         first = next((index for index, each in enumerate(outputs) if each.requires_grad), None)
         if shared and first is not None:
             # DistributedDataParallel wants a gradient for every parameter, and QAT gives the steps and gains none.

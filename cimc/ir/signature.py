@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cimc.errors import CimcError, suggest
 from cimc.inputs.specs import InputSpec
+from cimc.ir.hugging_face import HuggingFace
 from cimc.settings import Record
 
 Constant = bool | int | float | str | None
@@ -103,14 +104,19 @@ class Signature(Record):
     macs: int  # multiplications for one sample, at the captured size
     training_result: Tree | None = None  # where train mode returns other values than eval mode
     independent_rows: bool = True  # false where axis 0 is not the samples, as in a sequence-first LSTM
+    hugging_face: HuggingFace | None = None
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        """A call's tensors, in the graph's order."""
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name."""
         if len(args) > len(self.positional):
             raise CimcError(
                 f"the model takes {len(self.positional)} arguments, not {len(args)}", "leave the others out"
             )
-        given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)
+        return dict(zip(self.positional, args, strict=False)) | dict(kwargs)
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        """A call's tensors, in the graph's order."""
+        given = self.named(args, kwargs)
         for name in sorted(given.keys() - self.arguments.keys()):
             hint = f"compile again with it among the example inputs; or {suggest(name, self.arguments)}"
             raise CimcError(f"the model was compiled without the argument {name}", hint)
@@ -126,9 +132,12 @@ class Signature(Record):
                 raise CimcError(f"input {spec.name} is {tensor.dtype}, not float", "normalise it as the model expects")
         return tuple(each.to(getattr(torch, spec.dtype)) for each, spec in zip(tensors, self.inputs, strict=True))
 
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
     def output_names(self) -> list[str]:
         names = self.result.names("" if self.result.kind == "dict" else "output")
-        taken = {spec.name for spec in self.inputs}
+        taken = self.input_names()
         return [f"output_{name}" if name in taken else name for name in names]
 
 

@@ -1,6 +1,8 @@
 """Keeps what follows from an op's parameters for as long as they stay the same."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,6 +14,20 @@ from cimc.ops.base import Op
 Result = TypeVar("Result")
 
 _SMALL = 4096  # elements
+_compared: ContextVar[set["Memo"] | None] = ContextVar("compared", default=None)
+
+
+@contextmanager
+def unchanging() -> Iterator[None]:
+    """A promise that no op changes meanwhile, so that each memo compares its sources only once.
+
+    Comparing a large layer's weights takes longer than its product with one token.
+    """
+    token = _compared.set(set())
+    try:
+        yield
+    finally:
+        _compared.reset(token)
 
 
 class Memo(Generic[Result]):
@@ -25,6 +41,10 @@ class Memo(Generic[Result]):
 
     def get(self, make: Callable[[], Result], *sources: Any) -> Result:
         """What `make` returns, where that follows from `sources`: settings, tensors, and ops with all their fields."""
+        if (compared := _compared.get()) is not None:
+            if self._kept and self in compared:
+                return self._kept[2]
+            compared.add(self)
         settings, tensors = list[Any](), list[Tensor]()
         _unfold(sources, settings, tensors)
         if not (self._kept and self._kept[0] == settings and all(map(_equal, self._kept[1], tensors))):
