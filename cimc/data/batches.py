@@ -86,13 +86,9 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
         if isinstance(item, Part):
             yield item.inputs, item.labels
             continue
-<<<<<<< HEAD
         args, kwargs, labels = split_call(item, len(signature.inputs), signature.arguments)
-=======
-        args, kwargs, labels = split_call(item, len(signature.inputs))
         if signature.hugging_face:
             kwargs, labels = signature.hugging_face.batch_for_graph(kwargs, labels, signature.input_names())
->>>>>>> eb85f8a (Let compiled Hugging Face models generate and take labels)
         batch = signature.flatten(args, kwargs)
         for spec, tensor in zip(signature.inputs, batch, strict=True):
             if tensor.isnan().any():
