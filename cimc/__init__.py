@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cimc.api.evaluation import diff, evaluate
     from cimc.api.integer_product import mvm
     from cimc.api.sources import read_data
+    from cimc.api.submodules import compile_submodules
     from cimc.api.sweeps import sweep
     from cimc.api.trainer import train
     from cimc.ir.model import CompiledModel, programmed
@@ -34,6 +35,7 @@ _LAZY = {
     "Redirection": "cimc.training.redirection:Redirection",
     "calibrate": "cimc.training.stages:calibrate",
     "compile": "cimc.api.compiler:compile",
+    "compile_submodules": "cimc.api.submodules:compile_submodules",
     "diff": "cimc.api.evaluation:diff",
     "evaluate": "cimc.api.evaluation:evaluate",
     "export": "cimc.api.builds:export",
@@ -60,6 +62,7 @@ __all__ = [
     "Redirection",
     "calibrate",
     "compile",
+    "compile_submodules",
     "diff",
     "evaluate",
     "export",

@@ -132,8 +132,10 @@ def test_labels_give_the_loss(llama):
 def test_a_collators_labels_are_scored_on_the_next_token(llama):
     model, ids = llama[1], tokens(4, 8)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    scores = cimc.evaluate(model, [batch], trials=0)
-    assert scores["noise_free"] == pytest.approx(model(**batch).loss.exp().item(), rel=1e-4)
+    shifted = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
+    for data in ([batch], torch.utils.data.TensorDataset(ids, ids), [(ids, shifted)]):
+        scores = cimc.evaluate(model, data, trials=0)
+        assert scores["noise_free"] == pytest.approx(model(**batch).loss.exp().item(), rel=1e-4)
 
 
 def test_a_build_runs_without_transformers(llama, monkeypatch):

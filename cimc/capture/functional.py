@@ -11,6 +11,7 @@ from cimc.capture.markers import ADAPTIVE_MAX_POOLS, FRACTIONAL_MAX_POOLS, MAX_P
 from cimc.errors import CimcError
 from cimc.ir.operators import aten, base_name, is_allowed, name_of
 
+IN_PARTS = "leave that code out with cimc.compile_submodules"
 _CHECKS = (
     "_assert_scalar",
     "_assert_tensor_metadata",
@@ -70,7 +71,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     if foreign:
         raise CimcError(
             f"the model uses {name_of(foreign[0].target)}, which cimc cannot store or export",
-            "compute that part with ordinary torch operators, or outside the compiled model",
+            f"compute that part with ordinary torch operators, or {IN_PARTS}",
         )
     for node in program.graph.nodes:
         node.target = _RENAMED.get(node.target, node.target)

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from cimc.capture import modes
 from cimc.capture.autograd import AutogradRecorder
 from cimc.capture.branches import Branches, own_line
-from cimc.capture.functional import tidy
+from cimc.capture.functional import IN_PARTS, tidy
 from cimc.capture.stand_ins import stand_ins
 from cimc.errors import CimcError, first_line
 from cimc.ir.signature import Tree
@@ -146,7 +146,7 @@ def _exported(module: nn.Module, example: Sequence[Tensor]) -> ExportedProgram:
         with quiet_tracing():
             program = traced(module, example, free)
     except Exception as error:
-        hint = "a graph cannot branch on values or leave torch: use torch.where, or move that code out of forward"
+        hint = f"a graph cannot branch on values or leave torch: use torch.where, or {IN_PARTS}"
         raise CimcError(f"the model cannot be captured{_blame(error)}: {first_line(error)}", hint) from error
     tidy(program.graph)
     return program

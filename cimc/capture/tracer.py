@@ -106,13 +106,17 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
+def copy_of(module: nn.Module) -> nn.Module:
+    """Pruning and weight_norm leave computed weights as attributes, which deepcopy alone refuses."""
+    computed = {id(tensor): tensor.detach().clone() for tensor in _attributes(module) if not tensor.is_leaf}
+    return copy.deepcopy(module, computed)
+
+
 def _float_copy(module: nn.Module) -> nn.Module:
     check_size(module, "the model")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise CimcError("the model has lazy layers without weights", "call it once, or load its weights, first")
-    # Pruning and weight_norm leave computed weights as attributes, which deepcopy refuses.
-    computed = {id(tensor): tensor.detach().clone() for tensor in _attributes(module) if not tensor.is_leaf}
-    model = copy.deepcopy(module, computed).to("cpu").float()
+    model = copy_of(module).to("cpu").float()
     make_capturable(model)
     for norm in model.modules():
         # A cumulative average cannot be traced, and after a long training would not follow the chip's errors.

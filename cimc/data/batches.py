@@ -75,6 +75,13 @@ def batch_size(specs: Sequence[InputSpec], most: int) -> int:
 
 def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | None = None) -> Iterator[Labelled]:
     """A data set's samples in `order` and in batches of `size`, or an iterable's batches as they come."""
+    for batch, labels in _as_given(data, signature, size, order):
+        if signature.hugging_face:
+            labels = signature.hugging_face.next_tokens(dict(zip(signature.input_names(), batch, strict=True)), labels)
+        yield batch, labels
+
+
+def _as_given(data: Data, signature: Signature, size: int, order: np.ndarray | None) -> Iterator[Labelled]:
     if isinstance(data, Dataset):
         order = np.arange(len(data)) if order is None else order
         starts = list(range(0, len(order), size))
@@ -88,7 +95,7 @@ def batches_of(data: Data, signature: Signature, size: int, order: np.ndarray | 
             continue
         args, kwargs, labels = split_call(item, len(signature.inputs), signature.arguments)
         if signature.hugging_face:
-            kwargs, labels = signature.hugging_face.batch_for_graph(kwargs, labels, signature.input_names())
+            kwargs = signature.hugging_face.of_batch(kwargs, signature.input_names())
         batch = signature.flatten(args, kwargs)
         for spec, tensor in zip(signature.inputs, batch, strict=True):
             if tensor.isnan().any():
@@ -177,12 +184,12 @@ def _bounded(data: Iterable[Any], signature: Signature) -> Iterable[Any]:
     """As much of an iterable as can be read in reasonable time."""
     data = items_of(data)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
-        return _shortened(data, _elements(signature.inputs))
+        return shortened(data, _elements(signature.inputs))
     has_length = isinstance(data.dataset if isinstance(data, DataLoader) else data, Sized)
     return data if has_length else _until_endless(data, signature)
 
 
-def _shortened(loader: DataLoader[Any], elements: int) -> DataLoader[Any]:
+def shortened(loader: DataLoader[Any], elements: int) -> DataLoader[Any]:
     """A long loader's like, which reads only some samples from all over what that one would read."""
     most = max(_CALIBRATION_SAMPLES, min(_READ_WHOLE[0], _READ_WHOLE[1] // max(elements, 1)))
     if loader.batch_sampler is None or not isinstance(loader.batch_sampler, Sized):

@@ -50,13 +50,14 @@ class HuggingFace(Record):
             return bool((value.long().diff() <= 0).all() if causal else value.all())
         return False
 
-    def batch_for_graph(
-        self, given: Mapping[str, Any], labels: Tensor | None, inputs: Collection[str]
-    ) -> tuple[dict[str, Any], Tensor | None]:
-        """A collator's batch as cimc's own loops take it: there, a position is labelled with the token that follows."""
-        ids = given.get("input_ids")
-        if self.loss == "next-token" and labels is not None and ids is not None and labels.shape == ids.shape:
-            is_unshifted = ((labels == ids) | (labels == IGNORED)).all()
-            labels = functional.pad(labels[:, 1:], (0, 1), value=IGNORED) if is_unshifted else labels
-        arguments = {name: value for name, value in given.items() if name not in self.label_names()}
-        return self.without_idle(arguments, inputs), labels
+    def of_batch(self, given: Mapping[str, Any], inputs: Collection[str]) -> dict[str, Any]:
+        """What the graph takes of a collator's batch."""
+        return self.without_idle({name: given[name] for name in given if name not in self.label_names()}, inputs)
+
+    def next_tokens(self, inputs: Mapping[str, Tensor], labels: Tensor | None) -> Tensor | None:
+        """Labels as cimc's own loops take them. transformers labels a token with itself, and shifts in the loss."""
+        ids = inputs.get("input_ids")
+        if self.loss != "next-token" or labels is None or ids is None or labels.shape != ids.shape:
+            return labels
+        is_unshifted = ((labels == ids) | (labels == IGNORED)).all()
+        return functional.pad(labels[:, 1:], (0, 1), value=IGNORED) if is_unshifted else labels

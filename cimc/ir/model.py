@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
 from cimc.settings import differences
 from cimc.storage.formats import FORMAT
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _LEAST_ROOM = 2**14  # bytes of `_extra_state`
 
@@ -175,20 +177,26 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def programmed(model: CompiledModel, seed: int | None = 0, age: str | float | None = None) -> Iterator[CompiledModel]:
+def programmed(model: Model, seed: int | None = 0, age: str | float | None = None) -> Iterator[Model]:
     """Run on one chip: its programming errors are drawn once from `seed`, and every conversion has read noise.
 
     `age` is the time since programming, such as "1h"; without it, the target's own applies. A seed of None takes
-    the model off any chip.
+    the model off any chip. A model with compiled submodules has each of them on arrays of its own.
     """
-    elapsed, before = age_in_seconds(age), model.graph.mode.chip
-    if isinstance(model.graph.target, AnalogTarget):
-        check_age(model.graph.target, elapsed)
-    model.graph.set_mode(chip=None if seed is None else Chip((seed % 2**64,), age=elapsed))
-    try:
+    parts = (
+        [part for part in model.modules() if isinstance(part, CompiledModel)] if isinstance(model, nn.Module) else []
+    )
+    if not parts:
+        check_compiled(model, "cimc.programmed")
+    elapsed = age_in_seconds(age)
+    with ExitStack() as restore:
+        for index, part in enumerate(parts):
+            if isinstance(part.graph.target, AnalogTarget):
+                check_age(part.graph.target, elapsed)
+            restore.callback(part.graph.set_mode, chip=part.graph.mode.chip)
+            own = (index,) if len(parts) > 1 else ()
+            part.graph.set_mode(chip=None if seed is None else Chip((seed % 2**64, *own), age=elapsed))
         yield model
-    finally:
-        model.graph.set_mode(chip=before)
 
 
 def _scales(graph: Graph) -> list[Any]:
