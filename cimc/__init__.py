@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from cimc.api.sweeps import sweep
     from cimc.api.trainer import train
     from cimc.ir.model import CompiledModel, programmed
+    from cimc.training.adapters import add_adapters
     from cimc.training.closed_loop import KLLoop
     from cimc.training.redirection import Redirection
     from cimc.training.schedule import ProgressiveSchedule
+    from cimc.training.sharding import shard
     from cimc.training.stages import calibrate, map_to_chip, start_qat
 
 # ONNX Runtime would start a thread that reports to its makers, and a forked process then hangs or aborts as it exits.
@@ -33,6 +35,7 @@ _LAZY = {
     "KLLoop": "cimc.training.closed_loop:KLLoop",
     "ProgressiveSchedule": "cimc.training.schedule:ProgressiveSchedule",
     "Redirection": "cimc.training.redirection:Redirection",
+    "add_adapters": "cimc.training.adapters:add_adapters",
     "calibrate": "cimc.training.stages:calibrate",
     "compile": "cimc.api.compiler:compile",
     "compile_submodules": "cimc.api.submodules:compile_submodules",
@@ -45,6 +48,7 @@ _LAZY = {
     "programmed": "cimc.ir.model:programmed",
     "read_data": "cimc.api.sources:read_data",
     "runtime": "cimc.runtime:",
+    "shard": "cimc.training.sharding:shard",
     "start_qat": "cimc.training.stages:start_qat",
     "summary": "cimc.analysis.summaries:summary",
     "sweep": "cimc.api.sweeps:sweep",
@@ -60,6 +64,7 @@ __all__ = [
     "KLLoop",
     "ProgressiveSchedule",
     "Redirection",
+    "add_adapters",
     "calibrate",
     "compile",
     "compile_submodules",
@@ -72,6 +77,7 @@ __all__ = [
     "programmed",
     "read_data",
     "runtime",
+    "shard",
     "start_qat",
     "summary",
     "sweep",

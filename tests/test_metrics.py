@@ -120,6 +120,7 @@ def test_training_keeps_no_weights_that_make_the_chosen_metric_worse(task):
     assert outcomes == {None: True, True: False}
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_metric_and_eval_shows_each_chip(task, cli):
     model, _, x, y = task
     cimc.export(copy.deepcopy(model), "b")

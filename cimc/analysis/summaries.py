@@ -9,6 +9,7 @@ from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import arrays_of, placement
 from cimc.ir.model import CompiledModel
 from cimc.ir.operators import base_name
+from cimc.ops.adapter import Adapter
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 
@@ -23,6 +24,10 @@ def summary(model: CompiledModel) -> dict[str, Any]:
     places = placement(graph)
     costs, total = estimate(graph, places) if graph.stage >= Stage.TILED else ({}, {})
     layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
+    adapters: list[dict[str, Any]] = [
+        {"name": each.name, "rank": len(each.down), "weights": each.down.numel() + each.up.numel(), "macs": each.macs}
+        for _, each in graph.calls(Adapter)
+    ]
     arrays = len({array for tile_map in places.values() for array in arrays_of(tile_map)})
     return {
         "model": provenance.name,
@@ -37,9 +42,10 @@ def summary(model: CompiledModel) -> dict[str, Any]:
             for node, cost in costs.items()
             if not graph.op_of(node, Layer)
         ],
+        "adapters": adapters,
         "host_products": _host_products(graph),
         "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"])
-        / max(1, sum(each["macs"] for each in layers)),
+        / max(1, sum(each["macs"] for each in (*layers, *adapters))),
         "arrays": arrays,
         "chips": -(-arrays // analog.array.per_chip) if analog else 0,
         "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
@@ -95,7 +101,9 @@ def _host_products(graph: Graph) -> list[dict[str, str]]:
     found = []
     for node in graph.fx.nodes:
         name = base_name(node.target)
-        if name in _RECURRENT:
+        if graph.op_of(node, Adapter):
+            name, reason = Adapter.kind, "a low-rank adapter"
+        elif name in _RECURRENT:
             reason = "an LSTM with projections is not mapped to arrays"
         elif not (name in _PRODUCTS or name.startswith("conv")):
             continue

@@ -38,6 +38,7 @@ from cimc.emit.expressible import check_expressible
 from cimc.errors import CimcError, CimcWarning, suggest
 from cimc.frontend.hugging_face_inputs import tokenizer_record
 from cimc.frontend.hugging_face_model import with_interface
+from cimc.frontend.peft_layers import refusing_adapters
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
 from cimc.ir.graph import Graph
@@ -162,7 +163,8 @@ def compile(
                     captured.graph, captured.signature, sample.batches, provenance.preprocessing.normalization, {}
                 )
         graph, reference = captured.graph, _float_model_of(captured)
-        settings = {"guessed": data is None, "refusal": backend.refusal, "notes": captured.notes, "track": track}
+        refusal = refusing_adapters(module, backend.refusal)
+        settings = {"guessed": data is None, "refusal": refusal, "notes": captured.notes, "track": track}
         context = context_for(pipeline, sample, captured.example, reference, graph.device, **settings)
         for observer in watching:
             observer.after("capture", graph, context)
@@ -172,9 +174,7 @@ def compile(
             provenance.diagnosis = diagnose(graph, reference(), context.batches[:1])
         if not stop_after and data is not None:
             _record_distance(graph, context)
-        refused = {
-            layer.name: why for layer in graph.every(Layer) if layer.plan.reason and (why := backend.refusal(layer))
-        }
+        refused = {layer.name: why for layer in graph.every(Layer) if layer.plan.reason and (why := refusal(layer))}
         provenance.pipeline = StoredPipeline(passes=tuple(step.stored() for step in chosen), seed=seed, refused=refused)
         provenance.notes, provenance.findings, provenance.passes = context.notes, context.findings, history.texts
         model = CompiledModel(graph, reference(), captured.signature, provenance)

@@ -22,6 +22,7 @@ from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel, programmed
 from cimc.ir.operators import base_name
 from cimc.ir.values import keeps_grid
+from cimc.ops.adapter import Adapter
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.average import Average
 from cimc.ops.host import BatchNorm, Dropout
@@ -137,7 +138,8 @@ def _is_exact(graph: Graph, node: fx.Node) -> bool:
     """Whether a node gives the same bits in every engine."""
     if node.op == "call_module":
         return isinstance(
-            graph.op(node), ArrayLayer | Quantizer | Rescale | BatchNorm | Average | Dropout | Spread | Passthrough
+            graph.op(node),
+            ArrayLayer | Adapter | Quantizer | Rescale | BatchNorm | Average | Dropout | Spread | Passthrough,
         )
     return node.op != "call_function" or base_name(node.target) in ("", "sym_size") or keeps_grid(graph, node)
 

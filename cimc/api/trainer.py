@@ -102,7 +102,8 @@ def train(
         resume: Go on from the checkpoint in `build`.
         force: Start in spite of an unfinished run in `build`, or of a trained model there that `model` does not
             descend from.
-        new_task: The labelled data is new to the float model, which is therefore trained first, in a float stage.
+        new_task: The labelled data is new to the float model, which is therefore trained first, in a float stage;
+            or, with adapters, those learn it from the labels alone.
             Without such a stage, data of a wrong scale or with shifted labels is refused.
         on_epoch: Called with each entry of the log.
         track: Wraps each loop over batches, to show progress.
@@ -114,7 +115,9 @@ def train(
     if resume and build is None:
         raise CimcError("there is no checkpoint to resume from", "give the build folder of the run")
     settings = _with_options(find_recipe(recipe), epochs, stages, seed)
-    if new_task and stages is None and not settings.stages.float:
+    if settings.adapters.rank:
+        settings = _for_adapters(settings, stages is not None, new_task)
+    elif new_task and stages is None and not settings.stages.float:
         settings = settings.changed({"stages": {"float": 0.5}})
     place = available_device(device or model.graph.device)
     model.to(place).agree_across_ranks()
@@ -206,7 +209,8 @@ class _Trainer:
         try:
             self.run = Run(model, feed, objective, self.selection)
             if checkpointer:
-                checkpointer.restore(self.run, self.selection)
+                with self.run.others_frozen():
+                    checkpointer.restore(self.run, self.selection)
         except BaseException:
             self.selection.back_to_start()
             raise
@@ -214,7 +218,8 @@ class _Trainer:
     def train(self, on_epoch: Callable[[Entry], object] | None, track: Track) -> TrainingLog:
         run, checkpointer = self.run, self.checkpointer
         try:
-            self._take_steps(on_epoch if ranks.leads() else None, track)
+            with run.others_frozen():
+                self._take_steps(on_epoch if ranks.leads() else None, track)
         except BaseException as error:
             # The ranks can choose together only after an error that all of them have had.
             if isinstance(error, DivergenceError) or (isinstance(error, CimcError) and ranks.count() == 1):
@@ -300,6 +305,16 @@ class _Trainer:
         else:
             self.selection.back_to_start()
         self.model.eval()
+
+
+def _for_adapters(recipe: Recipe, chosen_stages: bool, new_task: bool) -> Recipe:
+    if recipe.stages.float or (chosen_stages and (recipe.stages.qat or recipe.stages.map)):
+        raise CimcError(
+            "adapters keep the arrays as they are, and every stage but bat would change them",
+            "run the other stages first, in a run without adapters",
+        )
+    # The float model has not learnt a new task, so it has nothing to teach.
+    return recipe.with_fixed_arrays().changed({"distillation": {"weight": 0.0}} if new_task else {})
 
 
 def _with_options(recipe: Recipe, epochs: float | None, stages: Sequence[str] | None, seed: int | None) -> Recipe:

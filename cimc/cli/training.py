@@ -22,7 +22,9 @@ def train_command(
     val: Annotated[
         list[Path] | None, Option(help="Data to judge the run on.", show_default="a tenth of --data, held out")
     ] = None,
-    recipe: Annotated[str, Option(help="A built-in recipe (default, full, scratch), or a TOML file.")] = "default",
+    recipe: Annotated[
+        str, Option(help="A built-in recipe (default, full, scratch, adapters), or a TOML file.")
+    ] = "default",
     epochs: Annotated[
         float | None, Option(help="The total, shared among the stages.", show_default="the recipe's")
     ] = None,
@@ -78,6 +80,9 @@ def train_command(
     print(f"exported {build}; the log is {build / 'training' / 'log.jsonl'}")
     if log.outcome:
         _show_outcome(log.outcome)
+    if adapters := cimc.summary(model)["adapters"]:
+        weights, macs = (sum(adapter[key] for adapter in adapters) for key in ("weights", "macs"))
+        print(f"on the host, {len(adapters)} adapters: {weights:,} weights, and {macs:,} multiplications a sample")
 
 
 def _show_outcome(outcome: "Outcome") -> None:

@@ -271,3 +271,8 @@ def check_compiled(model: object, function: str) -> None:
         raise CimcError(
             f"{function} takes a compiled model, not a {type(model).__name__}", "pass what cimc.compile returns"
         )
+    if hasattr(model, "unshard"):  # FSDP has added that
+        raise CimcError(
+            f"{function} needs a whole model, and this one is sharded",
+            "load its full state dict into one that is not, as docs/training.md shows",
+        )

@@ -77,6 +77,14 @@ class Bat(Settings):
     frozen_norms: Fraction = 0.5  # the last share of the stage, in which BatchNorm keeps to its running statistics
 
 
+class Adapters(Settings):
+    """Low-rank products on the host. With them, nothing else trains, so the arrays stay as they are."""
+
+    rank: Annotated[int, Field(strict=True, ge=0)] = 0  # 0 is none
+    layers: tuple[str, ...] | str = "*"  # names or patterns
+    rate: Positive = 0.02
+
+
 class Recipe(Settings):
     epochs: Annotated[Positive, Field(le=1e6)] = 4.0
     batch_size: Count = 128
@@ -94,6 +102,7 @@ class Recipe(Settings):
     rgr: Rgr = Rgr()
     kl: Kl = Kl()
     bat: Bat = Bat()
+    adapters: Adapters = Adapters()
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
@@ -108,6 +117,11 @@ class Recipe(Settings):
             if attrgetter(key)(self) == now:
                 changes = merged(changes, nested(key, then))
         return self.changed(changes | {"held_out": 0.0})
+
+    def with_fixed_arrays(self) -> "Recipe":
+        """Without all that would change the cells, the gains or the rescales."""
+        stages = {"qat": 0.0, "map": False, "bat": 1.0}
+        return self.changed({"stages": stages, "kl": {"enabled": False}, "bat": {"copies": 1, "frozen_norms": 1.0}})
 
     def changed(self, changes: Mapping[str, Any], source: str = "the options") -> "Recipe":
         return validated(Recipe, merged(self.model_dump(), dict(changes)), source)

@@ -1,5 +1,6 @@
 """One training run through the stages, a step at a time."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -13,7 +14,7 @@ from cimc.ops import ranks
 from cimc.ops.devices import narrow_gradients
 from cimc.ops.host import BatchNorm
 from cimc.ops.randomness import reseed
-from cimc.training import monitor, stages
+from cimc.training import adapters, monitor, stages
 from cimc.training.closed_loop import KLLoop
 from cimc.training.feed import Feed
 from cimc.training.ledger import Ledger, Progress
@@ -46,6 +47,8 @@ class Run:
         reseed(self.recipe.seed, _SETUP)
         if self.float_end:
             stages.check_float_stage(model)
+        if self.recipe.adapters.rank:
+            adapters.add_adapters(model, feed.data, self.recipe.adapters.rank, self.recipe.adapters.layers)
         rgr = self.recipe.rgr
         self.rgr = Redirection(model, rgr.strength, rgr.decay, rgr.beta, rgr.alpha)
         self.optimizer: Optimizer | None = None
@@ -63,6 +66,10 @@ class Run:
         """The one that the current stage trains."""
         return self.model.reference if self.progress.entered == "float" else self.model.graph
 
+    def others_frozen(self) -> AbstractContextManager[None]:
+        """In a run of adapters, only those train meanwhile."""
+        return adapters.only_adapters_training(self.model.graph) if self.recipe.adapters.rank else nullcontext()
+
     def enter(self) -> None:
         """Do what lies between the last stage and the one that is due."""
         before, stage = self.progress.entered, self.stage
@@ -70,7 +77,7 @@ class Run:
             return
         self.catch_up()
         reseed(self.recipe.seed, _SETUP, self.progress.step)
-        if before in ("", "float") and stage != "float":
+        if before in ("", "float") and stage != "float" and not self.recipe.adapters.rank:
             self._calibrate(after_float_stage=before == "float")
         if stage == "bat":
             self._leave_qat()
@@ -115,6 +122,8 @@ class Run:
             self.progress.counters = self.loop.counters = self.progress.counters or self.loop.counters
         rate = recipe.optimizer.float_rate if stage == "float" else recipe.optimizer.rate * coarseness(model.graph)
         self.optimizer = self.optimizer or Optimizer(self.graph, recipe.optimizer, rate)
+        if recipe.adapters.rank:
+            adapters.set_rates(self.optimizer, model.graph, recipe.adapters.rate)
         self.schedule = None
         if stage == "qat":
             stages.start_qat(model, recipe.qat.momentum)
