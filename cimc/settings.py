@@ -39,10 +39,14 @@ def read_text(path: Path, limit: limits.Limit = limits.READ_WHOLE) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """The tables of a TOML file."""
+    text = read_text(path, limits.SETTINGS)
     try:
-        return tomllib.loads(read_text(path, limits.SETTINGS))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise CimcError(f"{path} is not valid TOML: {first_line(error)}", "correct that line") from error
+        hint = "correct that line"
+        if place := re.search(r"at line (\d+)", str(error)):  # its repr shows what an editor hides
+            hint += ", which reads " + repr(text.split("\n")[int(place[1]) - 1][:100])
+        raise CimcError(f"{path} is not valid TOML: {first_line(error)}", hint) from error
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from cimc.passes.calibrate.smooth import Smooth
 from cimc.passes.plan.budget import Budget
 from cimc.passes.plan.fit import Fit
 from cimc.passes.plan.limits import Limits
-from cimc.passes.plan.overrides import rules_from
+from cimc.passes.plan.overrides import rules_from, rules_in_file
 from cimc.passes.plan.sensitivity import Sensitivity
 from cimc.passes.plan.tile import Tile
 from cimc.passes.rewrite.canonicalize import Canonicalize
@@ -22,7 +22,6 @@ from cimc.passes.rewrite.fake_quant import FakeQuant
 from cimc.passes.rewrite.fold_gains import FoldGains
 from cimc.passes.rewrite.lower import Lower
 from cimc.pipeline.passes import Pipeline
-from cimc.settings import read_toml
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def standard_passes(options: PassOptions) -> Pipeline:
         raise CimcError(f"there is no gain rule {options.gains}", suggest(options.gains, get_args(GainRule)))
     digital = [options.digital] if isinstance(options.digital, str) else options.digital
     if isinstance(options.layers, str | Path):
-        rules = rules_from(read_toml(Path(options.layers)), digital, str(options.layers))
+        rules = rules_in_file(Path(options.layers), digital)
     else:
         rules = rules_from(options.layers or {}, digital, "layers")
     passes = Pipeline([Canonicalize()])

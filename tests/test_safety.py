@@ -220,3 +220,14 @@ def test_a_compiled_model_refuses_another_float_type_and_stays_whole(build):
         with pytest.raises(CimcError, match="stays float32"):
             cast()
     assert torch.equal(model.float()(X.double()), wanted)
+
+
+def test_new_weights_leave_an_old_sweep_and_say_so(build):
+    (build / "sweep.csv").write_text(table := "adc.bits,metric,float,noise_free\n4,mse,0,1\n")
+    (build / "report.html").write_text("a page of the user's")
+    model = cimc.load(build)
+    with torch.no_grad():
+        next(model.parameters()).mul_(0.9)
+    with pytest.warns(cimc.CimcWarning, match="keeps sweep.csv of earlier weights"):
+        cimc.export(model, build)
+    assert (build / "sweep.csv").read_text() == table

@@ -1,5 +1,6 @@
 """Build folders: writing a compiled model with its deployment files, and loading it again."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from cimc.analysis.summaries import summary
 from cimc.api.export_check import check_export
 from cimc.backends.registry import backend_of
-from cimc.errors import CimcError
+from cimc.errors import CimcError, CimcWarning
 from cimc.frontend.hugging_face_model import store_configs, with_interface
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Stage
@@ -67,6 +68,10 @@ def write_build(
         write_record(fresh / "summary.json", written)
         if add_journal:
             add_journal(fresh)
+    if weights != stored and (outdated := measurements.reports_in(folder)):
+        # They stay, since they may be the only record of those weights' scores.
+        message = f"{folder} keeps {', '.join(outdated)} of earlier weights; cimc report and cimc sweep write new ones"
+        warnings.warn(message, CimcWarning, stacklevel=1)
     return written
 
 

@@ -65,8 +65,8 @@ def layers_file(model: CompiledModel, records: list[dict[str, Any]]) -> str:
     lines = [MARK]
     for name, pins in tables.items():
         pattern = "".join(f"[{letter}]" if letter in "*?[" else letter for letter in name)
-        lines += ["", f"[{json.dumps(pattern, ensure_ascii=False)}]"]
-        lines += [f"{key} = {json.dumps(value)}" for key, value in pins.items() if value is not None]
+        if keys := [f"{key} = {json.dumps(value)}" for key, value in pins.items() if value is not None]:
+            lines += ["", f"[{json.dumps(pattern, ensure_ascii=False)}]", *keys]
     return "\n".join(lines) + "\n"
 
 

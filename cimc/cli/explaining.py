@@ -11,6 +11,7 @@ from cimc.cli.running import Build, Force, MetricName, check_writable, metric_na
 from cimc.errors import CimcError
 from cimc.storage.files import refuse_foreign, replacing_file, write_file
 from cimc.storage.formats import write_table
+from cimc.storage.measurements import MARKS
 
 Data = Annotated[list[Path], Option(help="One or more files or folders.")]
 
@@ -69,8 +70,8 @@ def sweep_command(
     fields = dict(map(parse_variation, vary))
     if output and output.suffix.lower() != ".csv":
         raise CimcError(f"{output} is not a CSV file's name", "end it in .csv")
-    table = _output_file(output, build / "sweep.csv", b"metric,float,noise_free", force)
-    plot = _output_file(None, table.with_suffix(".png"), b"cimc sweep", force)
+    table = _output_file(output, build / "sweep.csv", MARKS["sweep.csv"], force)
+    plot = _output_file(None, table.with_suffix(".png"), MARKS["sweep.png"], force)
     calibration = separate_files(calibration, data, "--calibration")
     with working() as track:
         model = cimc.load(build)
@@ -110,7 +111,7 @@ def report_command(
     """Write one HTML page about a build. It works offline."""
     from cimc.report.page import report
 
-    path = _output_file(output, build / "report.html", b'<meta name="generator" content="cimc">', force)
+    path = _output_file(output, build / "report.html", MARKS["report.html"], force)
     write_file(path, report(build))
     if as_json:
         show_json({"output": str(path)})

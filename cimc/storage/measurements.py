@@ -6,9 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from cimc.errors import CimcError
+from cimc.storage.files import is_marked
 from cimc.storage.formats import read_record, reading, stored, write_record
 
 FILE = "evaluations.json"
+# What `cimc report` and `cimc sweep` write into a build by default, each with the mark that it has near its start.
+MARKS = {
+    "report.html": b'<meta name="generator" content="cimc">',
+    "sweep.csv": b"metric,float,noise_free",
+    "sweep.png": b"cimc sweep",
+}
+
+
+def reports_in(build: Path) -> list[str]:
+    return [name for name, mark in MARKS.items() if is_marked(build / name, mark)]
 
 
 def weights_in(build: Path) -> str:

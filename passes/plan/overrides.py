@@ -1,16 +1,24 @@
 """The user's choices for single layers: `--layers` and `--digital`."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from cimc.errors import CimcError
+from cimc.errors import CimcError, CimcWarning
 from cimc.hardware.target import AnalogTarget, Target
 from cimc.ir.graph import Graph
 from cimc.ir.rewriter import Rewriter
 from cimc.ops.plan import Pins
-from cimc.settings import validated
+from cimc.settings import read_toml, validated
 
 Rules = tuple[tuple[str, Pins], ...]
+
+
+def rules_in_file(path: Path, digital: Sequence[str]) -> Rules:
+    if not (tables := read_toml(path)):
+        raise CimcError(f"{path} is empty", "give it a table for a layer, or leave out --layers")
+    return rules_from(tables, digital, str(path))
 
 
 def rules_from(tables: Mapping[str, Any], digital: Sequence[str], source: str) -> Rules:
@@ -29,6 +37,8 @@ def _flat(table: Mapping[str, Any], prefix: str, source: str) -> Iterator[tuple[
         raise CimcError(
             f"{source}: {key} stands outside any table", 'put it under a layer\'s name or a pattern, such as ["*"]'
         )
+    if prefix and not table:
+        warnings.warn(f"{source}: [{prefix}] has no keys, so it pins nothing", CimcWarning, stacklevel=1)
     if values:
         yield prefix, values
     for key, value in table.items():
