@@ -50,6 +50,13 @@ def test_f1_is_the_mean_over_classes_and_of_class_1_among_two(task):
     assert cimc.evaluate(model, [x], 0, metric="f1")["float"] == 1
 
 
+def test_perplexity_is_the_exponential_of_the_cross_entropy(task):
+    model, _, x, y = task
+    wanted = nn.functional.cross_entropy(outputs_of(model, x)[1], y).exp().item()
+    assert cimc.evaluate(model, [(x, y)], 0, metric="perplexity")["mean"] == pytest.approx(wanted)
+    assert_refused("perplexity needs labels", cimc.evaluate, model, [x], metric="perplexity")
+
+
 def test_cosine_is_against_float_whatever_the_labels(task):
     model, _, x, _ = task
     theirs, ours = (output.numpy() for output in outputs_of(model, x))

@@ -59,8 +59,8 @@ def evaluate(
             of `data` (at most 512 samples) is set aside for that, and only the rest is scored.
         age: The time since programming, in seconds or such as "1d"; by default the target's. The chip must age.
         metric: "auto" gives accuracy or perplexity for classes, and else the mean squared error. "accuracy" and
-            "mse" say how to read the labels. "f1" is for classes, and "cosine" is the similarity to the float model's
-            output. Your own is a function `metric(output, labels)`, or a torchmetrics object.
+            "mse" say how to read the labels. "f1" and "perplexity" are for classes, and "cosine" is the similarity to
+            the float model's output. Your own is a function `metric(output, labels)`, or a torchmetrics object.
         limit: Score only that many samples: the first ones or, of a data set sorted by class, some from all over it.
         batch_size: How many samples to run at once. An iterable's batches are cut to that size, and never joined.
         on_score: Called as each score comes, with what was scored (such as "chip 1 of 5"), the metric's name and the

@@ -17,9 +17,7 @@ Device = Annotated[str, Option(help="A torch device, such as cuda.")]
 Force = Annotated[bool, Option("--force", help="Replace a file that cimc did not write.")]
 MetricName = Annotated[
     str,
-    Option(
-        "--metric", help="accuracy, mse, f1, cosine (to float), or your own metric(output, labels) as FILE.py:NAME."
-    ),
+    Option("--metric", help="accuracy, perplexity, mse, f1, cosine (to float), or your own metric as FILE.py:NAME."),
 ]
 NewTask = Annotated[
     bool, Option("--new-task", help="The float model has yet to learn this data, so do not check the data against it.")

@@ -4,7 +4,7 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,7 +21,8 @@ from cimc.training.metrics import Metric, choose_metric
 
 MetricLike = str | Callable[..., Any]
 
-_READINGS: dict[str, Wanted] = {"auto": "auto", "accuracy": "classes", "mse": "values", "f1": "classes"}
+_READINGS: dict[str, Wanted] = {"auto": "auto", "mse": "values"}
+_READINGS |= dict.fromkeys(("accuracy", "perplexity", "f1"), "classes")
 _GATHERED = 2**28  # values of outputs, after which a user's function is called on what there is so far
 
 
@@ -50,6 +51,10 @@ def chosen_metric(model: CompiledModel, data: Data, metric: MetricLike) -> Chose
         if metric not in _READINGS:
             raise CimcError(f"there is no metric {metric}", suggest(metric.lower(), [*_READINGS, "cosine"]))
         plain = choose_metric(model, data, _READINGS[metric])
+        if metric == "perplexity" and not plain.labelled:
+            raise CimcError("perplexity needs labels, and the data has none", "add labels, or use cosine")
+        if metric in ("accuracy", "perplexity") and plain.labelled:
+            plain = replace(plain, name=metric)
         if metric != "f1":
             return ChosenMetric(plain.name, plain.rises, partial(_Sum, plain))
         if plain.reading.kind == "values":
