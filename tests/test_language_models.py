@@ -14,6 +14,7 @@ from cimc.backends import find_backend
 from cimc.capture.tracer import capture
 from cimc.errors import CimcError
 from cimc.frontend.hugging_face_model import with_interface
+from cimc.inputs.preprocessing import Preprocessing
 from cimc.ir.provenance import Provenance
 from cimc.ops.array_layer import ArrayLayer
 
@@ -21,7 +22,11 @@ transformers = pytest.importorskip("transformers")
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, 50))]
 TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-DECODER = SIZES | TOKENS | {"num_key_value_heads": 1, "max_position_embeddings": 32, "initializer_range": 0.5}
+DECODER = (
+    SIZES
+    | TOKENS
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32, "initializer_range": 0.5}
+)
 BOTH = {"d_model": 16, "init_std": 0.5, **TOKENS} | {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -130,7 +135,8 @@ def test_labels_give_the_loss(llama):
 
 
 def test_a_collators_labels_are_scored_on_the_next_token(llama):
-    model, ids = llama[1], tokens(4, 8)
+    model, ids = copy.deepcopy(llama[1]), tokens(4, 8)
+    model.provenance.preprocessing = Preprocessing()  # so that no tokenizer says what the model is
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     shifted = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
     for data in ([batch], torch.utils.data.TensorDataset(ids, ids), [(ids, shifted)]):
@@ -299,7 +305,9 @@ def test_trainer_trains_and_resumes(llama, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("options", [{}, {"label_smoothing_factor": 0.1}, {"bf16": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing_factor": 0.1}, {"bf16": True}, {"gradient_checkpointing": True}], ids=str
+)
 def test_trainer_takes_the_same_steps_as_with_the_float_model(options, tmp_path):
     pytest.importorskip("accelerate")
     module = model_of("LlamaForCausalLM", tie_word_embeddings=True, **DECODER)

@@ -8,6 +8,7 @@ plain call.
 import inspect
 from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
@@ -55,7 +56,9 @@ class CachingCall(FlatCall):
         if self.takes_positions:
             default = torch.arange(length - count, length).expand_as(values[self.ids])
             added[self.positions] = OPTIONAL_INPUT(default, self.positions)
-        output = super().called(values | added)
+        # Given a mask, transformers would copy shared keys and values for each head: the whole cache, at every token.
+        with patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: True):
+            output = super().called(values | added)
         return type(output)(**{name: value for name, value in output.items() if name not in CACHE_NAMES})
 
     def traced_example(self) -> list[Tensor]:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from cimc.capture.hugging_face import as_json
 from cimc.capture.hugging_face_losses import loss_of
 from cimc.data.processors import import_transformers, load_tokenizer
-from cimc.errors import CimcError, first_line
+from cimc.errors import CimcError, CimcWarning, first_line
 from cimc.frontend.hugging_face_cache import cache_to_extend, decoding_hooks
 from cimc.frontend.hugging_face_generation import decoder_inputs_for, generate
 from cimc.ir.decoding import optional_inputs, takes_cache
@@ -97,6 +98,12 @@ class CompiledTransformer(CompiledModel):
         It always runs in eval mode. For a noisy chip, call it inside `cimc.programmed`.
         """
         return generate(self, args, kwargs)
+
+    def activation_checkpointing_enable(self, *_: Any, **__: Any) -> None:
+        """Trainer calls this where it is told to save memory. The training is the same without."""
+        warnings.warn("a compiled model does no gradient checkpointing", CimcWarning, stacklevel=2)
+
+    gradient_checkpointing_enable = activation_checkpointing_enable  # its name in earlier versions of transformers
 
     def prepare_decoder_input_ids_from_labels(self, labels: Tensor) -> Tensor:
         """What an encoder-decoder's decoder reads while it is to predict `labels`."""

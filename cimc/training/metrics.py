@@ -73,6 +73,7 @@ def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> 
             return Metric("mse", Reading("values", index), labelled=False)
         return Metric("agreement", Reading("numbers", index), labelled=False)
     reading = read_labels(graph, outputs, labels.cpu(), wanted, every)
-    tokenizer = model.provenance.preprocessing.tokenizer
-    name = "mse" if reading.kind == "values" else "perplexity" if tokenizer and tokenizer.next_token else "accuracy"
+    tokenizer, record = model.provenance.preprocessing.tokenizer, model.signature.hugging_face
+    next_token = (tokenizer and tokenizer.next_token) or (record and record.loss == "next-token")
+    name = "mse" if reading.kind == "values" else "perplexity" if next_token else "accuracy"
     return Metric(name, reading, labelled=True)
