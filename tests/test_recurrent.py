@@ -4,8 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support import chip, engine_outputs, layers_of, lossless, relative_error
+from support import assert_refused, chip, engine_outputs, layers_of, lossless, relative_error
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cimc
 
@@ -81,3 +82,52 @@ def test_a_loop_on_the_host_trains_and_exports(tmp_path, target, options, any_we
     cimc.train(model, [x, x], epochs=2, build=tmp_path)
     found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})[0]
     assert relative_error(torch.tensor(found), model(x)[0]) < 0.03
+
+
+class Packing(nn.Module):
+    def __init__(self, kind, total=False, ordered=False, **options):
+        super().__init__()
+        self.total, self.ordered = total, ordered
+        self.rnn, self.drop = kind(6, 8, batch_first=True, **options), nn.Dropout(0.1)
+        self.head = nn.Linear(options.get("proj_size", 8) * (1 + self.rnn.bidirectional), 3)
+
+    def forward(self, x, lengths):
+        packed, state = self.rnn(pack_padded_sequence(x, lengths.cpu(), True, enforce_sorted=self.ordered))
+        packed = packed._replace(data=self.drop(packed.data))
+        output, _ = pad_packed_sequence(packed, True, -1.0, total_length=x.shape[1] if self.total else None)
+        return self.head(output), state
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "layers"),
+    [
+        (nn.LSTM, {"bidirectional": True}, 5),
+        pytest.param(nn.LSTM, {"total": True, "num_layers": 2, "proj_size": 3}, 9, marks=pytest.mark.slow),
+        pytest.param(nn.GRU, {"ordered": True}, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_packed_sequences_go_on_arrays_and_keep_their_own_lengths(tmp_path, kind, options, layers):
+    module, lengths = Packing(kind, **options).eval(), torch.randint(1, 8, (16,)).sort(descending=True).values
+    data = [((torch.randn(16, 7, 6), lengths), None)]
+    model = cimc.compile(module, lossless(), data=data, copies=False, quick=True)
+    summary = cimc.export(model, tmp_path)
+    assert [each["placed"] for each in summary["layers"]] == ["array"] * layers and not summary["notes"]
+    for steps, given in ((11, [9, 4, 1] if options.get("ordered") else [4, 9, 1]), (1, [1])):
+        inputs = torch.randn(len(given), steps, 6).clamp(-2, 2), torch.tensor(given)
+        torch.testing.assert_close(model.reference(*inputs), flat(module(*inputs)))
+        assert relative_error(model(*inputs)[0], module(*inputs)[0]) < 0.06
+        outputs = engine_outputs(model, tmp_path, *inputs)
+        for found in outputs.values():
+            assert found[0].shape == outputs["graph"][0].shape
+            assert np.isclose(found[0], outputs["graph"][0], atol=1e-5).mean() > 0.9
+    model.train()(*data[0][0])[0].square().sum().backward()
+    assert all(layer.weight.grad.any() for layer in layers_of(model))
+
+
+def test_a_use_of_packed_rows_that_padding_would_change_is_refused():
+    class Averaging(nn.Module):
+        def forward(self, x, lengths):
+            return pack_padded_sequence(x, lengths, True).data.mean(0)
+
+    example = torch.randn(2, 3, 4), torch.tensor([3, 1])
+    assert_refused("packed sequence with mean", cimc.compile, Averaging(), "chipA", example)

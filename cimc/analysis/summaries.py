@@ -13,7 +13,6 @@ from cimc.ops.adapter import Adapter
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention", "conv")
 
 
@@ -103,8 +102,6 @@ def _host_products(graph: Graph) -> list[dict[str, str]]:
         name = base_name(node.target)
         if graph.op_of(node, Adapter):
             name, reason = Adapter.kind, "a low-rank adapter"
-        elif name in _RECURRENT:
-            reason = "an LSTM with projections is not mapped to arrays"
         elif not (name in _PRODUCTS or name.startswith("conv")):
             continue
         elif any(each.op == "get_attr" for each in node.all_input_nodes):

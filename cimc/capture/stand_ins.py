@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cimc.capture.markers import ADAPTIVE_MAX_POOLS, FRACTIONAL_MAX_POOLS, MAX_POOL1D
+from cimc.capture.packing import packed_inputs_unchecked
 from cimc.capture.recurrences import SplitRecurrences
 
 
@@ -24,6 +25,7 @@ def stand_ins() -> Iterator[None]:
     with (
         patch.object(nn.modules.transformer, "_detect_is_causal_mask", lambda _, is_causal, *__: bool(is_causal)),
         patch.object(nn.CrossMapLRN2d, "forward", _cross_map_norm),
+        packed_inputs_unchecked(),
         SplitRecurrences(),
         _StandIns(),
     ):

@@ -15,6 +15,7 @@ from cimc.kernels.patches import Window
 from cimc.ops.host import BatchNorm, Dropout, DropoutRate
 from cimc.ops.layer import Layer
 from cimc.ops.recurrent import HiddenStates, Recurrence
+from cimc.passes.rewrite.einsums import einsum_to_layers
 from cimc.passes.rewrite.products import to_layer
 from cimc.passes.rewrite.weights import Weights
 from cimc.pipeline.passes import Context, Pass
@@ -50,6 +51,8 @@ class Canonicalize(Pass):
             elif "dropout" in node.meta:
                 rate = DropoutRate(node.meta["origin"], node.meta.pop("dropout"))
                 node.update_kwarg("dropout_p", Rewriter(graph).call(rate, before=node, role="dropout"))
+            elif node.target is aten.einsum.default:
+                einsum_to_layers(graph, node, constants)
             else:
                 to_layer(graph, node, constants)
         graph.prune()

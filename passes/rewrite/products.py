@@ -23,7 +23,7 @@ def to_layer(graph: Graph, node: fx.Node, constants: Weights) -> None:
     name = base_name(node.target)
     if node in constants or not name or node.meta.get("dtype") != torch.float32:
         return
-    given, rewrite = arguments(node), _Rewrite(graph, node, constants)
+    given, rewrite = arguments(node), ProductRewrite(graph, node, constants)
     if name == "linear" and rewrite.is_matrix(given["weight"]):
         rewrite.finish(rewrite.linear(given["input"], given["weight"], given["bias"], transposed=False))
     elif name == "addmm" and rewrite.is_matrix(given["mat2"]) and given["alpha"] == given["beta"] == 1:
@@ -38,7 +38,9 @@ def to_layer(graph: Graph, node: fx.Node, constants: Weights) -> None:
         rewrite.finish(rewrite.convolution(given, given.get("transposed", "transpose" in name)))
 
 
-class _Rewrite:
+class ProductRewrite:
+    """Builds the layers and the host's operators that take the place of one node."""
+
     def __init__(self, graph: Graph, node: fx.Node, constants: Weights) -> None:
         self.graph, self.node, self.constants = graph, node, constants
 

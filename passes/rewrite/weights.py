@@ -57,6 +57,18 @@ class Weights(Constants):
         """Whether a parameter without a mask can stand for a constant, and train as it would."""
         return not self._bond(node) and self._pruned(node) is None
 
+    def is_learnt(self, node: Any) -> bool:
+        """Whether a node is one of the model's parameters, or those only moved and scaled."""
+        return node in self and any(source.meta.get("parameter") for source in ancestors(node)) and not self._bond(node)
+
+    def moved(self, node: fx.Node, target: Any, *args: Any) -> fx.Node:
+        """A new constant: what an operator makes of one."""
+        with self.graph.fx.inserting_after(node):
+            result = self.graph.fx.call_function(target, (node, *args))
+        result.meta["shape"] = tuple(self.value(result).shape)
+        self._nodes.add(result)
+        return result
+
     def untrainable(self) -> str | None:
         """Why training the new parameters would not be training the model. Call it when the graph has been pruned."""
         for parameter in self.graph.parameters():
