@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cimc.api.compiler import compile
     from cimc.api.evaluation import diff, evaluate
     from cimc.api.integer_product import mvm
-    from cimc.api.sources import read_data
+    from cimc.api.sources import import_model, read_data
     from cimc.api.submodules import compile_submodules
     from cimc.api.sweeps import sweep
     from cimc.api.trainer import train
@@ -42,6 +42,7 @@ _LAZY = {
     "diff": "cimc.api.evaluation:diff",
     "evaluate": "cimc.api.evaluation:evaluate",
     "export": "cimc.api.builds:export",
+    "import_model": "cimc.api.sources:import_model",
     "load": "cimc.api.builds:load_build",
     "map_to_chip": "cimc.training.stages:map_to_chip",
     "mvm": "cimc.api.integer_product:mvm",
@@ -71,6 +72,7 @@ __all__ = [
     "diff",
     "evaluate",
     "export",
+    "import_model",
     "load",
     "map_to_chip",
     "mvm",

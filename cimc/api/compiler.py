@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from cimc import zoo
 from cimc.analysis.diagnosis import diagnose
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.capture.examples import example_call
 from cimc.capture.hugging_face import pretrained_model
+from cimc.capture.shapes import given_shapes
 from cimc.capture.synthesis import guessed_inputs
 from cimc.capture.tracer import Capture, capture
 from cimc.data.batches import (
@@ -38,6 +40,8 @@ from cimc.emit.expressible import check_expressible
 from cimc.errors import CimcError, CimcWarning, suggest
 from cimc.frontend.hugging_face_inputs import tokenizer_record
 from cimc.frontend.hugging_face_model import with_interface
+from cimc.frontend.model_file import ModelSource, load_model
+from cimc.frontend.onnx_import import OnnxModel
 from cimc.frontend.peft_layers import refusing_adapters
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec, root_mean_square
@@ -56,7 +60,7 @@ from cimc.progress import Track, silently
 
 
 def compile(
-    module: nn.Module,
+    module: nn.Module | ModelSource,
     target: TargetLike,
     example_inputs: Any = None,
     data: Data | None = None,
@@ -78,6 +82,7 @@ def compile(
 
     Args:
         module: The float model. It is left untouched, and the result is in the same mode, train or eval.
+            It may also be what `cimc.import_model` takes, such as the path of an ONNX file.
         target: A backend's name such as "chipA", the path of a target file, or a `cimc.backends.Backend`.
         example_inputs: One call's arguments: a tensor, a tuple, or a dict of keywords. By default, the first of `data`.
         data: What to calibrate on: a data set of PyTorch or Hugging Face, or an iterable of inputs or of
@@ -119,6 +124,10 @@ def compile(
     Raises:
         CimcError: For a mistake in the arguments, or a model that cannot be captured or does not fit.
     """
+    model_name, known = type(module).__name__, Preprocessing()
+    if isinstance(module, ModelSource):
+        loaded = load_model(module, zoo=zoo.architectures(), shapes=given_shapes(input_shape))
+        module, model_name, input_shape, known = loaded.module, loaded.name, loaded.inputs, loaded.preprocessing
     if not isinstance(module, nn.Module):
         raise CimcError(f"cimc.compile takes an nn.Module, not a {type(module).__name__}", "load the model first")
     if any(isinstance(each, CompiledModel) for each in module.modules()):
@@ -139,13 +148,16 @@ def compile(
     names = ["capture", *(step.name for step in pipeline)]
     for name in sorted({*wanted, stop_after or "capture"} - set(names)):
         raise CimcError(f"{backend.target.name} has no pass {name}", suggest(name, names))
-    preprocessing = _preprocessing(module, normalize, tokenizer)
-    provenance = Provenance(name=type(module).__name__, backend=backend.name, preprocessing=preprocessing)
+    preprocessing = _preprocessing(module, known, normalize, tokenizer)
+    provenance = Provenance(name=model_name, backend=backend.name, preprocessing=preprocessing)
     with compiling(seed):
-        if data is not None and example_inputs is None:
+        if data is not None and isinstance(module, OnnxModel):
+            data = batchable(data, module.specs, provenance.preprocessing)
+        elif data is not None and example_inputs is None:
             data = data_before_capture(module, data, provenance.preprocessing)
         args, kwargs, data = _example(module, example_inputs, data, input_shape)
         captured = capture(module, args, kwargs, backend.target)
+        captured = module.named(captured) if isinstance(module, OnnxModel) else captured
         check_expressible(captured.graph, captured.example)
         independent = has_independent_rows(captured.graph, captured.signature.inputs, captured.example)
         captured = replace(captured, signature=captured.signature.model_copy(update={"independent_rows": independent}))
@@ -182,8 +194,10 @@ def compile(
     return _in_the_modes_of(module, with_interface(model, pretrained_model(module)))
 
 
-def _preprocessing(module: nn.Module, normalize: str | Preprocessing | None, tokenizer: Any) -> Preprocessing:
-    known = Preprocessing().with_normalize(normalize) if isinstance(normalize, str) else normalize or Preprocessing()
+def _preprocessing(
+    module: nn.Module, known: Preprocessing, normalize: str | Preprocessing | None, tokenizer: Any
+) -> Preprocessing:
+    known = known.with_normalize(normalize) if isinstance(normalize, str) else normalize or known
     if tokenizer is None:
         return known
     if not hasattr(tokenizer, "model_max_length"):
@@ -231,6 +245,8 @@ def _example(
         return (), given, data
     if given is not None:
         return given if isinstance(given, tuple | list) else (given,), {}, data
+    if data is None and isinstance(module, OnnxModel):
+        return module.example(), {}, None
     if data is None or isinstance(data, Dataset):
         return *example_call(module, input_shape, data), data
     remaining = iter(items_of(data))

@@ -11,11 +11,11 @@ from torch import nn
 from cimc import zoo
 from cimc.api import compiler
 from cimc.backends.registry import TargetLike
-from cimc.capture.shapes import parse_input_shapes
+from cimc.capture.shapes import given_shapes
 from cimc.data.batches import batch_size
 from cimc.data.dataset import Dataset, load_data
 from cimc.errors import CimcError
-from cimc.frontend.model_file import load_model
+from cimc.frontend.model_file import ModelSource, load_model
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec
 from cimc.ir.model import CompiledModel, check_compiled, evaluating
@@ -41,10 +41,8 @@ def open_source(
     normalize: str | None = None,
 ) -> Source:
     """What the user gives wins over what the file says."""
-    loaded = load_model(model, code=code, arch=arch, zoo=zoo.architectures())
-    inputs = parse_input_shapes(input_shape) if input_shape else loaded.inputs
-    if inputs and loaded.inputs and len(inputs) == len(loaded.inputs) == 1:
-        inputs = (inputs[0].model_copy(update={"name": loaded.inputs[0].name}),)
+    loaded = load_model(model, code=code, arch=arch, zoo=zoo.architectures(), shapes=given_shapes(input_shape))
+    inputs = loaded.inputs
     preprocessing = loaded.preprocessing.with_normalize(normalize) if normalize else loaded.preprocessing
     sample = loaded.sample
     if sample and inputs and [each.shape[1:] for each in inputs] == [each.shape[1:] for each in sample.specs]:
@@ -63,6 +61,17 @@ def compile_source(source: Source, target: TargetLike, **options: Any) -> Compil
     if source.carried:
         model.provenance.calibration = "sample"
     return model
+
+
+def import_model(model: ModelSource, input_shape: str | Sequence[int] | Sequence[str] | None = None) -> nn.Module:
+    """The float model of a file, as a module in eval mode that you can call, train, wrap and compile.
+
+    Args:
+        model: A file or a name that `cimc compile` takes without further options, such as an ONNX or TorchScript
+            file; or an `onnx.ModelProto`. No code of the file is run.
+        input_shape: For an ONNX model with free sizes, those at which to check it against ONNX Runtime.
+    """
+    return load_model(model, zoo=zoo.architectures(), shapes=given_shapes(input_shape)).module
 
 
 def read_data(model: CompiledModel, *paths: str | Path) -> Dataset:

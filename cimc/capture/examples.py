@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cimc import limits
-from cimc.capture.shapes import infer_inputs, parse_input_shapes
+from cimc.capture.shapes import given_shapes, infer_inputs
 from cimc.data.dataset import Dataset
 from cimc.errors import CimcError
 from cimc.inputs.specs import InputSpec
@@ -24,7 +24,7 @@ def example_call(module: nn.Module, shapes: Any, data: Dataset | None) -> tuple[
         specs: Sequence[InputSpec] | None = data.specs
         tensors = data.batch(np.arange(data.specs[0].shape[0]) % len(data))[0]
     else:
-        specs = _specs(shapes) if shapes else infer_inputs(module)
+        specs = given_shapes(shapes) if shapes else infer_inputs(module)
         if not specs:
             raise CimcError(
                 "the model leaves its input's shape open",
@@ -34,14 +34,6 @@ def example_call(module: nn.Module, shapes: Any, data: Dataset | None) -> tuple[
     names = [spec.name for spec in specs or ()]
     parameters = inspect.signature(module.forward).parameters
     return ((), dict(zip(names, tensors, strict=True))) if set(names) <= set(parameters) else (tensors, {})
-
-
-def _specs(shapes: Any) -> Sequence[InputSpec]:
-    if isinstance(shapes, str):
-        return parse_input_shapes([shapes])
-    if isinstance(shapes[0], int):
-        return [InputSpec(name="x", shape=tuple(shapes))]
-    return shapes if isinstance(shapes[0], InputSpec) else parse_input_shapes(shapes)
 
 
 def _made_up(module: nn.Module, spec: InputSpec) -> Tensor:

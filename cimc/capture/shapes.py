@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,13 +32,22 @@ def parse_input_shapes(texts: Sequence[str]) -> tuple[InputSpec, ...]:
     return specs
 
 
+def given_shapes(shapes: Any) -> Sequence[InputSpec]:
+    """The specs for `input_shape` in any of its forms: sizes, a text, or a list of texts or of specs."""
+    if isinstance(shapes, str):
+        return parse_input_shapes([shapes])
+    if not shapes or isinstance(shapes[0], InputSpec):
+        return shapes or ()
+    return [InputSpec(name="x", shape=tuple(shapes))] if isinstance(shapes[0], int) else parse_input_shapes(shapes)
+
+
 def _parse(text: str) -> InputSpec:
     name, _, rest = text.rpartition("=")
     sizes, _, dtype = rest.partition(":")
     name = name.strip() or "x"
     dtype = dtype.strip().lower().removeprefix("torch.") or "float32"
     parts = re.split(r"\s*[,xX×]\s*|\s+", sizes.strip(" ()[],"))
-    if not name.isidentifier() or not all(part.isdecimal() and int(part) > 0 for part in parts):
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
         raise CimcError(f"cannot read --input-shape {text}", _FORMS)
     dtype = _ALIASES.get(dtype, dtype)
     if dtype not in _DTYPES:

@@ -85,7 +85,7 @@ def _layout(
 ) -> tuple[str, tuple[int, ...]]:
     """The input's name, and its channels, height and width."""
     if specs is not None:
-        shape = specs[0].shape
+        shape = tuple(specs[0].shape[axis] for axis in (0, 3, 1, 2)) if specs[0].channels_last else specs[0].shape
         if len(specs) != 1 or len(shape) not in (2, 4) or (len(shape) == 4 and shape[1] not in MODES):
             takes = ", ".join(f"{spec.name} {spec.pattern()}" for spec in specs)
             raise CimcError(f"{root} holds pictures, and the model takes {takes}", "save the data as an .npz file")

@@ -20,7 +20,7 @@ _SIZE_FUNCTIONS = {
     "torch._sym_sqrt": torch.sym_sqrt,
 }
 _GUARDS = ("torch.ops.aten._assert_", "torch.ops.aten.sym_constrain_range")
-_FILE_OPERATORS = ("from_file", "save")
+FILE_OPERATORS = ("from_file", "save")
 _NO_GRAD = "torch.ops.higher_order.wrap_with_set_grad_enabled"
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
 
@@ -141,6 +141,6 @@ def _function(target: str) -> Any:
         return _SIZE_FUNCTIONS[target]
     name, _, overload = target.removeprefix("torch.ops.aten.").partition(".")
     function = getattr(getattr(torch.ops.aten, name, None), overload, None)
-    if not isinstance(function, torch._ops.OpOverload) or name in _FILE_OPERATORS:
+    if not isinstance(function, torch._ops.OpOverload) or name in FILE_OPERATORS:
         raise Unsupported(f"the operator {target}")
     return function

@@ -3,12 +3,14 @@
 import inspect
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from cimc.data.processors import MODES, load_processor, measured_normalization, processed, tokenizer_files
 from cimc.data.text_files import DEFAULT_LENGTH
+from cimc.errors import CimcError, first_line
 from cimc.inputs.preprocessing import ImageProcessor, Preprocessing, Tokenizer
 from cimc.inputs.specs import InputSpec
 
@@ -94,6 +96,16 @@ def tokenizer_record(tokenizer: Any, model: Any) -> Tokenizer:
         max_length=limit if 0 < limit < sys.maxsize else None,
         next_token=_predicts_next_token(model),
     )
+
+
+def saved_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer in a folder, for a model that is not one of transformers'."""
+    import transformers
+
+    try:
+        return tokenizer_record(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), None)
+    except Exception as error:  # the tokenizers library raises plain exceptions
+        raise CimcError(f"cannot read the tokenizer in {folder}: {first_line(error)}", "mend or remove it") from None
 
 
 def _predicts_next_token(model: Any) -> bool:

@@ -21,6 +21,10 @@ class Normalization(Record):
     std: tuple[float, ...] = (1.0,)
     order: tuple[int, ...] = ()  # the picture's channel for each of the model's, such as (2, 1, 0) for BGR
 
+    @property
+    def channels(self) -> int:
+        return max(len(self.mean), len(self.std), len(self.order))
+
     def apply(self, pixels: np.ndarray, name: str) -> np.ndarray:
         """Normalise a batch whose channels come first."""
         if (
@@ -33,11 +37,10 @@ class Normalization(Record):
                 f"input {name} holds integers from {pixels.min()} to {pixels.max()}, which are not 8-bit pixels",
                 "scale the data yourself and save it as float32",
             )
-        count = max(len(self.mean), len(self.std), len(self.order))
         channels = pixels.shape[1] if pixels.ndim > 2 else 1
-        if count not in (1, channels):
+        if self.channels not in (1, channels):
             raise CimcError(
-                f"the normalisation has {count} channels, and input {name} has {channels}",
+                f"the normalisation has {self.channels} channels, and input {name} has {channels}",
                 "give --normalize one MEAN:STD pair, or one value for each channel",
             )
         mean, std = self._by_channel(pixels.ndim)
@@ -118,7 +121,10 @@ class Preprocessing(Record):
                     f"input {spec.name} holds integers ({array.dtype.name}), and the model takes {spec.dtype}",
                     f"compile with --normalize, as the model was trained: {_NORMALIZE_FORMS}",
                 )
-            array = self.normalization.apply(array, spec.name)
+            if spec.channels_last and self.normalization.channels != array.shape[1]:
+                array = self.normalization.apply(array.swapaxes(1, 3), spec.name).swapaxes(1, 3)
+            else:
+                array = self.normalization.apply(array, spec.name)
         elif wanted.kind == "f" and self.normalization and len(spec.shape) == 4:
             self.normalization.refuse_raw_pixels(array, spec.name)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -144,7 +150,10 @@ def arrange(array: np.ndarray, spec: InputSpec) -> np.ndarray:
     if fits(array) or array.ndim < 2:
         return array
     candidates = []
-    if len(spec.shape) == 4:
+    if spec.channels_last:
+        if array.ndim in (3, 4):
+            candidates.append(array[..., None] if array.ndim == 3 else array.transpose(0, 2, 3, 1))
+    elif len(spec.shape) == 4:
         if array.ndim == 4 and spec.shape[1] <= 4:
             candidates.append(array.transpose(0, 3, 1, 2))
         if array.ndim == 3 and spec.shape[1] == 1:

@@ -24,6 +24,11 @@ class InputSpec(Record):
     def model_post_init(self, _: Any) -> None:
         limits.INPUT.check(math.prod(self.shape[1:]), f"one sample of input {self.name}")
 
+    @property
+    def channels_last(self) -> bool:
+        """Whether it is a batch of pictures as [batch, height, width, channel], as models from TensorFlow take them."""
+        return len(self.shape) == 4 and self.shape[3] in (1, 3, 4) and min(self.shape[1:3]) > 4
+
     def pattern(self) -> str:
         """The shape, with `?` for a free axis."""
         return "[" + ",".join("?" if axis in self.free else str(size) for axis, size in enumerate(self.shape)) + "]"
@@ -33,9 +38,10 @@ class InputSpec(Record):
         given = f"input {self.name} has shape {list(shape)}"
         fixed = [axis for axis in range(len(self.shape)) if axis not in self.free]
         if len(shape) != len(self.shape) or any(shape[axis] != self.shape[axis] for axis in fixed):
+            order = "after" if self.channels_last else "before"
             raise CimcError(
                 f"{given}, and the model takes {self.pattern()}",
-                "put the batch first and channels before height and width, or compile for this shape",
+                f"put the batch first and channels {order} height and width, or compile for this shape",
             )
         for axis, (least, greatest) in self.free.items():
             if shape[axis] < least or (greatest is not None and shape[axis] > greatest):

@@ -105,6 +105,7 @@ class Signature(Record):
     training_result: Tree | None = None  # where train mode returns other values than eval mode
     independent_rows: bool = True  # false where axis 0 is not the samples, as in a sequence-first LSTM
     hugging_face: HuggingFace | None = None
+    output_name: str = "output"  # of a result that is no dict, or the stem of its names
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name."""
@@ -136,7 +137,7 @@ class Signature(Record):
         return [spec.name for spec in self.inputs]
 
     def output_names(self) -> list[str]:
-        names = self.result.names("" if self.result.kind == "dict" else "output")
+        names = self.result.names("" if self.result.kind == "dict" else self.output_name)
         taken = self.input_names()
         return [f"output_{name}" if name in taken else name for name in names]
 

@@ -3,7 +3,6 @@ import io
 import os
 import pickle
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -187,11 +186,6 @@ def test_a_pickle_runs_nothing(script, tmp_path):
     assert not marker.exists()
 
 
-def torchscript(file):
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.trace(nn.Linear(2, 2), torch.ones(1, 2)), file)
-
-
 def onnx_model(file):
     import onnx
 
@@ -217,8 +211,7 @@ def half_of(writer):
             "save it again",
         ),
         (half_of(lambda file: file.write(safetensors.torch.save(MLP().state_dict()))), "cut short"),
-        (torchscript, "TorchScript"),
-        (onnx_model, "ONNX"),
+        (onnx_model, "no outputs"),
         (lambda file: torch.save(torch.fx.symbolic_trace(MLP()), file), "pickled GraphModule"),
         (lambda file: pickle.dump(MLP(), file), "plain pickle"),
         (lambda file: np.savez(file, x=np.ones(2)), "--data"),
