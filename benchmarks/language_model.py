@@ -3,7 +3,7 @@
     python benchmarks/language_model.py FOLDER_OF_WIKITEXT2 [--model NAME] [--quick] [--windows N] [--steps STEP...]
 
 It calibrates on the validation text and scores as the zoo's language task does. Results are printed as they come, and
-the build is kept, so `--steps` without `compile` goes on from it. Times are CPU seconds.
+the model is kept, so `--steps` without `compile` goes on from it. Times are CPU seconds.
 """
 
 import argparse
@@ -16,18 +16,20 @@ import torch
 
 import cimc
 from cimc.api.engines import engine, on_graph
+from cimc.frontend.hugging_face_model import with_interface
 from cimc.ir.model import evaluating
+from cimc.ir.model_files import read_model_files, write_model_files
 from cimc.pipeline.manager import Observer
 from cimc.zoo.tasks.language import Language
 from cimc.zoo.tasks.pretrained import part
 
-STEPS = ["compile", "score", "generate", "train"]
+STEPS = ["compile", "score", "generate", "export", "train"]
 PROMPT, PREFIXES, TIMED_TOKENS = "The history of the computer began", (16, 256, 1024), 16
 
 parser = argparse.ArgumentParser()
 parser.add_argument("data", type=Path)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-parser.add_argument("--build", type=Path, default=Path("build/language-model"))
+parser.add_argument("--folder", type=Path, default=Path("build/language-model"))
 parser.add_argument("--quick", action="store_true")
 parser.add_argument("--windows", type=int, help="calibrate on only this many windows of 128 tokens")
 parser.add_argument("--digital", nargs="*", default=["lm_head"])
@@ -76,7 +78,7 @@ def continuation(model, **settings):
 
 
 Language.repository, log = options.model, Log()
-task = Language([options.data])
+task, kept = Language([options.data]), options.folder / "compiled"
 log(f"loaded {options.model}")
 
 if "compile" in options.steps:
@@ -85,11 +87,10 @@ if "compile" in options.steps:
     start = time.process_time()
     model = cimc.compile(task.model(), "chipB", data=data, observers=[log], **settings)
     log(f"compiled in {time.process_time() - start:.0f} s")
-    summary = cimc.export(model, options.build)
-    log(f"exported: {summary['arrays']} arrays, {summary['macs_on_arrays']:.1%} of the weight products")
+    kept.mkdir(parents=True, exist_ok=True)
+    write_model_files(model, kept)
 else:
-    model = cimc.load(options.build)
-    log("loaded the build")
+    model = with_interface(read_model_files(kept))
 
 if "score" in options.steps:
     with evaluating(model):
@@ -108,6 +109,10 @@ if "generate" in options.steps:
     for prefix in PREFIXES:
         ours, theirs = seconds_a_token(model, prefix), seconds_a_token(task.model(), prefix)
         log(f"a token after {prefix}: {ours:.3f} s, and {theirs:.3f} s in float")
+
+if "export" in options.steps:
+    summary = cimc.export(model, options.folder / "build")
+    log(f"exported: {summary['arrays']} arrays, {summary['macs_on_arrays']:.1%} of the weight products")
 
 if "train" in options.steps:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5)

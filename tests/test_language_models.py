@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 import sys
 
 import pytest
@@ -150,6 +151,24 @@ def test_a_build_runs_without_transformers(llama, monkeypatch):
     assert torch.equal(model(ids)["logits"], llama[1].graph(ids)[0])
     with pytest.raises(CimcError, match="pip install 'transformers"):
         model.generate(ids)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config": "[]"}, "graph.json is damaged"),
+        ({"name": "not a name"}, "graph.json is damaged"),
+        ({"base": "pipeline"}, "has no model pipeline"),
+        ({"config": '{"model_type": "llama", "hidden_size": "wide"}'}, "cannot read the model's config"),
+    ],
+)
+def test_a_wrong_record_in_a_build_is_refused(llama, tmp_path, changes, message):
+    file = shutil.copytree(llama[2], tmp_path / "build") / "graph.json"
+    record = json.loads(file.read_text())
+    record["signature"]["hugging_face"] |= changes
+    file.write_text(json.dumps(record | {"crc32": None}))
+    with pytest.raises(CimcError, match=message):
+        cimc.load(file.parent).generate(tokens(1, 3))
 
 
 def test_run_takes_a_prompt(llama, cli):

@@ -6,7 +6,8 @@ import importlib.util
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -42,25 +43,21 @@ class CompiledTransformer(CompiledModel):
     @cached_property
     def config(self) -> Any:
         """The float model's configuration. Changes are saved with the build, and do not reach the graph."""
-        transformers = import_transformers("a model's config")
-        try:
-            fields = json.loads(self.record.config)
+        transformers, fields = import_transformers("a model's config"), json.loads(self.record.config)
+        with _reading("config"):
             known = fields.get("model_type") in transformers.CONFIG_MAPPING
             kind = transformers.CONFIG_MAPPING[fields["model_type"]] if known else transformers.PretrainedConfig
             # Always given: the fields could otherwise name a kernel, which transformers would download and run.
             return kind.from_dict(fields, attn_implementation="eager")
-        except Exception as error:  # each configuration checks its fields in its own way
-            raise CimcError(
-                f"transformers cannot read the model's config: {first_line(error)}",
-                "install the version of transformers that it was compiled with",
-            ) from None
 
     @cached_property
     def generation_config(self) -> Any:
         """The defaults of `generate`; None where the model does not generate."""
         if self.record.generation_config is None:
             return None
-        return import_transformers("generating").GenerationConfig.from_dict(json.loads(self.record.generation_config))
+        transformers = import_transformers("generating")
+        with _reading("generation_config"):
+            return transformers.GenerationConfig.from_dict(json.loads(self.record.generation_config))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -188,7 +185,7 @@ class CompiledTransformer(CompiledModel):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """pickle cannot find the subclass by its name."""
-        return _blank, (self.record.name, self.signature.positional), self.__getstate__()
+        return _blank, (self.record.name, self.signature.forward_signature()), self.__getstate__()
 
 
 def with_interface(model: CompiledModel, float_model: Any = None) -> CompiledModel:
@@ -197,7 +194,7 @@ def with_interface(model: CompiledModel, float_model: Any = None) -> CompiledMod
     `float_model` lends it its configuration, whose class a build can restore only if it is part of transformers.
     """
     if record := model.signature.hugging_face:
-        model.__class__ = _class_for(record.name, model.signature.positional)
+        model.__class__ = _class_for(record.name, model.signature.forward_signature())
         if float_model is not None:
             model.config = copy.deepcopy(float_model.config)
     return model
@@ -211,24 +208,28 @@ def store_configs(model: CompiledModel) -> None:
 
 
 @cache
-def _class_for(name: str, arguments: tuple[str, ...]) -> type[CompiledTransformer]:
+def _class_for(name: str, signature: inspect.Signature) -> type[CompiledTransformer]:
     def forward(self: CompiledTransformer, *args: Any, **kwargs: Any) -> Any:
         return CompiledTransformer.forward(self, *args, **kwargs)
 
-    parameter = inspect.Parameter
-    forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            parameter("self", parameter.POSITIONAL_OR_KEYWORD),
-            *(parameter(argument, parameter.POSITIONAL_OR_KEYWORD, default=None) for argument in arguments),
-            parameter("kwargs", parameter.VAR_KEYWORD),
-        ]
-    )
+    forward.__signature__ = signature  # type: ignore[attr-defined]
     members = {"forward": forward, "__qualname__": f"CompiledTransformer[{name}]", "__module__": __name__}
     return type(name, (CompiledTransformer,), members | {"__doc__": CompiledTransformer.__doc__})
 
 
-def _blank(name: str, arguments: tuple[str, ...]) -> CompiledTransformer:
-    return object.__new__(_class_for(name, arguments))
+def _blank(name: str, signature: inspect.Signature) -> CompiledTransformer:
+    return object.__new__(_class_for(name, signature))
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each configuration checks its fields in its own way
+        raise CimcError(
+            f"transformers cannot read the model's {name}: {first_line(error)}",
+            "install the version of transformers that it was compiled with",
+        ) from None
 
 
 def _cache_field(output: Any) -> str:

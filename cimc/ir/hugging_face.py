@@ -1,9 +1,10 @@
 """What a build remembers of a Hugging Face model, and the conventions of its calls."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,11 +18,20 @@ Loss = Literal["next-token", "tokens", "sample", "span", "pixels"]
 _ClassName = Annotated[str, Field(pattern=r"^[^\W\d]\w*$")]
 
 
+def _is_an_object(text: str) -> str:
+    if not isinstance(json.loads(text), dict):
+        raise ValueError("a configuration must be a JSON object")
+    return text
+
+
+_Configuration = Annotated[str, AfterValidator(_is_an_object)]
+
+
 class HuggingFace(Record):
     name: _ClassName  # of the model's class
     base: _ClassName  # the nearest class that is part of transformers
-    config: str  # JSON
-    generation_config: str | None = None  # JSON; None where the model does not generate
+    config: _Configuration
+    generation_config: _Configuration | None = None  # None where the model does not generate
     main_input: str
     encoder_decoder: bool = False
     loss: Loss | None = None  # the one that gave the float model's own loss; None where none did

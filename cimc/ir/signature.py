@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -106,6 +107,17 @@ class Signature(Record):
     independent_rows: bool = True  # false where axis 0 is not the samples, as in a sequence-first LSTM
     hugging_face: HuggingFace | None = None
     output_name: str = "output"  # of a result that is no dict, or the stem of its names
+
+    def model_post_init(self, _: Any) -> None:
+        if self.hugging_face:
+            self.forward_signature()  # refuses names that no function could have
+
+    def forward_signature(self) -> inspect.Signature:
+        """That of a method which takes the model's arguments, and any further keywords."""
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        named = [inspect.Parameter(name, kind, default=None) for name in self.positional]
+        rest = inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)
+        return inspect.Signature([inspect.Parameter("self", kind), *named, rest])
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name."""

@@ -1,9 +1,9 @@
 """Ops that mark where a language model's graph meets its key-value cache and its optional inputs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field
 from torch import Tensor
 
 from cimc.ops.training_paths import Passthrough
@@ -16,7 +16,7 @@ class Cached(Passthrough):
     kind = "cached"
 
     name: str
-    layer: NonNegativeInt
+    layer: Annotated[int, Field(ge=0, lt=2**16)]
     part: Literal["keys", "values"]
 
     def forward(self, own: Tensor, other_part: Tensor) -> Tensor:
