@@ -205,12 +205,12 @@ class Graph(nn.Module):
 
     def add_op(self, op: Op, role: str = "") -> str:
         """Take ownership of an op, under a key made of its name and role."""
-        key = _free_key(f"{op.name}_{role}" if role else op.name, self.ops)
+        key = free_key(f"{op.name}_{role}" if role else op.name, self.ops)
         self.ops[key] = op.train(self.training)
         return key
 
     def add_tensor(self, name: str, tensor: Tensor) -> str:
-        key = _free_key(name, self.tensors)
+        key = free_key(name, self.tensors)
         if isinstance(tensor, nn.Parameter):
             self.tensors.register_parameter(key, tensor)
         else:
@@ -288,7 +288,8 @@ def on_host(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         ) from error
 
 
-def _free_key(name: str, owner: nn.Module) -> str:
+def free_key(name: str, owner: nn.Module) -> str:
+    """A name for a new attribute of `owner`, as near to `name` as Python allows."""
     stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "model"
     if stem[0].isdigit():
         stem = "_" + stem

@@ -45,7 +45,10 @@ class Input:
         shape, random = self.shape_for(samples), np.random.default_rng(0) if self.batch_axis is None else random
         limits.INPUT.check(math.prod(shape), f"input {self.name}")
         if "mask" in self.name.lower():
-            return np.ones(shape, self.dtype)
+            mask = np.ones(shape, self.dtype)
+            if mask.ndim == 2:  # some padding
+                mask[0, shape[1] - shape[1] // 4 :] = 0
+            return mask
         if self.tokens or self.dtype in ("uint8", "int8"):
             return random.integers(self.tokens or 128, size=shape).astype(self.dtype)
         return random.standard_normal(shape, np.float32) if self.dtype == "float32" else np.ones(shape, self.dtype)
@@ -66,24 +69,34 @@ def possible_inputs(graph: ir.Graph, given: Sequence[InputSpec], subject: str) -
     for name in shapes.keys() - names:
         raise CimcError(f"{subject} has no input {name}", suggest(name, names))
     declared = [_declared_sizes(value, shapes.get(str(value.name)), subject) for value in values]
-    batch_axes = _batch_axes(declared)
+    # A size that is given for one input holds for every axis of the same name.
+    by_name = {
+        size: number
+        for name, sizes in zip(names, declared, strict=True)
+        for size, number in zip(sizes, shapes.get(name, ()), strict=False)
+        if size and isinstance(size, str)
+    }
     tried: list[list[Input]] = []
-    for sequence, picture in _USUAL_SIZES:
+    for usual in _USUAL_SIZES:
         inputs = []
-        for value, sizes, batch_axis in zip(values, declared, batch_axes, strict=True):
-            with blaming(str(value.name), "input"):
-                dtype = str(torch_dtype(value.dtype or ir.DataType.UNDEFINED)).removeprefix("torch.")
-            free = frozenset(axis for axis, size in enumerate(sizes) if isinstance(size, str))
-            usual = (picture if len(sizes) == 4 else sequence if len(sizes) < 4 else sequence // 4 or 1,) * len(sizes)
-            chosen = shapes.get(str(value.name), usual)
-            shape = [
-                size if isinstance(size, int) else 1 if axis == batch_axis else chosen[axis]
-                for axis, size in enumerate(sizes)
-            ]
-            inputs.append(Input(str(value.name), dtype, tuple(shape), free - {batch_axis}, batch_axis, _tokens(value)))
+        for name, value, sizes, batch_axis in zip(names, values, declared, _batch_axes(declared), strict=True):
+            chosen = shapes.get(name) or [by_name.get(str(size), _usual_size(len(sizes), *usual)) for size in sizes]
+            inputs.append(_input(value, sizes, batch_axis, chosen))
         if inputs not in tried:
             tried.append(inputs)
             yield inputs
+
+
+def _usual_size(rank: int, sequence: int, picture: int) -> int:
+    return sequence if rank < 4 else picture if rank == 4 else max(1, sequence // 4)
+
+
+def _input(value: ir.Value, sizes: list[int | str], batch_axis: int | None, chosen: Sequence[int]) -> Input:
+    with blaming(str(value.name), "input"):
+        dtype = str(torch_dtype(value.dtype or ir.DataType.UNDEFINED)).removeprefix("torch.")
+    free = frozenset(axis for axis, size in enumerate(sizes) if isinstance(size, str) and axis != batch_axis)
+    shape = (size if isinstance(size, int) else chosen[axis] if axis in free else 1 for axis, size in enumerate(sizes))
+    return Input(str(value.name), dtype, tuple(shape), free, batch_axis, _tokens(value))
 
 
 def _declared_sizes(value: ir.Value, given: tuple[int, ...] | None, subject: str) -> list[int | str]:

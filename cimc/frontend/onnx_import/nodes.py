@@ -1,6 +1,5 @@
 """An ONNX graph's nodes as modules, which hold its weights as parameters."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
@@ -15,6 +14,7 @@ from cimc.frontend.onnx_import.constants import check_arguments
 from cimc.frontend.onnx_import.evaluation import evaluate
 from cimc.frontend.onnx_import.graphs import attributes_of, blaming, constant_of, node_name
 from cimc.frontend.onnx_import.operators import OPERATORS, Unsupported
+from cimc.ir.graph import free_key
 
 Values = dict[int, Any]  # by the number of each value of the graph
 
@@ -67,8 +67,7 @@ class Nodes(nn.Module):
         self.outputs = outputs
         self.last_reads: dict[int, int] = {}  # for each value, the place of the last node that needs it
         for place, node in enumerate(nodes):
-            stem = re.sub(r"\W+", "_", node.name, flags=re.ASCII).strip("_")[:80] or "node"
-            self.add_module(next(key for key in _keys(stem) if not hasattr(self, key)), node)
+            self.add_module(free_key(node.name, self), node)
             reads = (source for part in node.modules() if isinstance(part, Node) for source in part.sources)
             self.last_reads |= {source: place for source in reads if isinstance(source, int)}
 
@@ -82,11 +81,6 @@ class Nodes(nn.Module):
             for number in [number for number in values if self.last_reads.get(number, place) <= place]:
                 del values[number]
         return firsts
-
-
-def _keys(stem: str) -> Any:
-    stem = f"_{stem}" if stem[0].isdigit() else stem
-    return (f"{stem}_{number}" if number else stem for number in count())
 
 
 class NodeBuilder:
@@ -108,9 +102,8 @@ class NodeBuilder:
     def _node(self, node: ir.Node) -> Node:
         name, results = node_name(node), [self._numbers[value] for value in _results(node)]
         with blaming(name, node.op_type):
-            made = (Choice if node.op_type == "If" else Node)(
-                name, node.op_type, attributes_of(node), results, self._opset
-            )
+            kind = Choice if node.op_type == "If" else Node
+            made = kind(name, node.op_type, attributes_of(node), results, self._opset)
             if node.op_type == "If":
                 for branch in ("then_branch", "else_branch"):
                     made.add_module(branch, self.nodes(node.attributes[branch].as_graph()))
@@ -129,7 +122,7 @@ class NodeBuilder:
         trains = _trains(node.op_type, slot, array)
         if not trains and slot not in _STATISTICS and array.size <= _MOST_KNOWN:
             return array
-        key = next(key for key in _keys(slot) if not hasattr(node, key))
+        key = free_key(slot, node)
         if not trains:
             node.register_buffer(key, torch.tensor(array), persistent=slot in _STATISTICS)
         elif value in self._matrices:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
+from cimc import limits
 from cimc.errors import CimcError, first_line
 from cimc.frontend.onnx_import.graphs import input_at, node_name, rewrite
 from cimc.frontend.onnx_import.operators import OPERATORS
@@ -27,6 +28,7 @@ def read_onnx(source: Path | onnx.ModelProto, subject: str) -> ir.Model:
     try:
         proto = onnx.ModelProto()
         if isinstance(source, Path):
+            limits.READ_WHOLE.check(source.stat().st_size, source)
             proto.ParseFromString(source.read_bytes())
         else:
             proto.CopyFrom(source)
