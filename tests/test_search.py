@@ -11,6 +11,7 @@ from support import assert_engines_equal, assert_refused, chip, four_classes, la
 from torch import nn
 
 import cimc
+from cimc.analysis.distance import harm_between, random_direction
 from cimc.kernels.tiling import dithered
 
 HARSH = chip(array={"rows": 32, "columns": 64})
@@ -113,3 +114,18 @@ def test_training_finds_the_right_gain_from_a_planted_wrong_one(factor):
     assert not 0.5 < layer.tiles()[0].adc_level / right < 2
     cimc.train(model, x.split(32), {"epochs": 6, "stages": {"qat": 0.0, "map": False}})
     assert 0.65 < layer.tiles()[0].adc_level / right < 1.5
+
+
+def test_a_final_softmax_changes_neither_the_harm_nor_its_directions():
+    logits = 4 * torch.randn(50, 6)
+    logits = (logits - logits.mean(1, keepdim=True)).requires_grad_()
+    errors = 0.1 * torch.randn(50, 6)
+    noisy = logits.detach() + errors - errors.mean(1, keepdim=True)
+    harm = harm_between([noisy], [logits.detach()])
+    torch.testing.assert_close(harm_between([noisy.softmax(1)], [logits.detach().softmax(1)]), harm, rtol=1e-2, atol=0)
+    shares = logits.softmax(1)
+    gradients = (
+        torch.autograd.grad(shares, logits, random_direction(shares), retain_graph=True)[0] for _ in range(500)
+    )
+    squares = torch.stack([(gradient * errors).sum().square() for gradient in gradients])
+    assert squares.mean() / 2 == pytest.approx(harm.item(), rel=0.25)

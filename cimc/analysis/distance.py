@@ -15,6 +15,7 @@ _TEMPERATURE = 2.0  # so that samples of which the model is sure count too
 _FAR = 0.2  # of the answers, or of the output's size
 _GREATEST_LOGIT = 100  # in the median; larger values are some other quantity
 _SHARE_OF_VALUES = 0.02  # scores might be values to match after all
+_LEAST_PROBABILITY = 1e-20
 _FIRST_CHIP = 2**33  # far from the seeds that `cimc eval` and training use
 
 
@@ -25,11 +26,25 @@ def are_scores(output: Tensor) -> bool:
     return output.ndim == 3 and output.shape[2] >= _VOCABULARY
 
 
+def _are_probabilities(output: Tensor) -> bool:
+    """Whether scores have been through a softmax, with which models from Keras usually end."""
+    if not (output.is_floating_point() and are_scores(output)):
+        return False
+    return bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-3).all())
+
+
+def _logits(probabilities: Tensor) -> Tensor:
+    logarithms = probabilities.float().clamp(min=_LEAST_PROBABILITY).log()
+    return logarithms - logarithms.mean(-1, keepdim=True)
+
+
 def harm_between(outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
     """The measure that the passes minimise: half the relative squared error and, for scores, the KL divergence."""
     total = outputs[0].new_zeros((), dtype=torch.float32)
     for ours, theirs in zip(outputs, wanted, strict=True):
         if theirs.is_floating_point() and theirs.numel():
+            if _are_probabilities(theirs):
+                ours, theirs = _logits(ours), _logits(theirs)
             ours, weights = ours.float(), _weights(theirs)
             squared = ((ours - theirs).where(weights > 0, 0) * weights).square().sum() / 2
             total = total + (_divergence(ours, theirs) + _SHARE_OF_VALUES * squared if are_scores(theirs) else squared)
@@ -39,6 +54,9 @@ def harm_between(outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
 def random_direction(output: Tensor) -> Tensor:
     """A gradient for a float output. Its product with a small error has twice that error's harm as its mean square."""
     output = output.detach()
+    if _are_probabilities(output):
+        direction = random_direction(_logits(output))
+        return (direction - direction.mean(-1, keepdim=True)) / output.clamp(min=_LEAST_PROBABILITY)
     direction = torch.randn_like(output) * _weights(output)
     if not are_scores(output):
         return direction
@@ -95,7 +113,8 @@ def distance_of(graph: Graph, batches: Sequence[Batch], wanted: Sequence[Sequenc
                     power += theirs[counted].square().sum().item()
                 if pairs and are_scores(pairs[0][1]):
                     ours, theirs = pairs[0]
-                    shares, answer = theirs.softmax(-1), ours.argmax(-1, keepdim=True)
+                    shares = theirs if _are_probabilities(theirs) else theirs.softmax(-1)
+                    answer = ours.argmax(-1, keepdim=True)
                     agreeing += (answer[..., 0] == theirs.argmax(-1)).sum().item()
                     lost += (shares.amax(-1, keepdim=True) - shares.gather(-1, answer)).sum().item()
                     answers += answer.numel()
