@@ -320,7 +320,7 @@ class Counting(nn.Module):
         (Counting(), "changes its buffer seen"),
         (nn.Linear(5, 2), r"does not run on an input of shape \[4, 3\]"),
         (Call(lambda self, x: x * self.w, w=torch.tensor([1.0, torch.nan, 0])), "w holds NaN"),
-        ("model.pt", "takes an nn.Module"),
+        ({"weight": torch.ones(1)}, "takes an nn.Module"),
     ],
 )
 def test_refusals(module, message):

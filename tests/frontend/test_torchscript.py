@@ -1,3 +1,4 @@
+import enum
 import pickle
 import zipfile
 from pathlib import Path
@@ -14,14 +15,24 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # of torch.jit
 slow = pytest.mark.slow
 
 
+class Layout(enum.Enum):
+    FLAT = "flat"
+    STACKED = "stacked"
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks, self.gain = nn.ModuleList([mlp(), nn.Linear(4, 4)]), torch.rand(4)
+        self.layout = Layout.FLAT
 
-    def forward(self, x, repeats: int = 2):
+    def features(self, x):
         for block in self.blocks:
             x = block(x)
+        return x.flatten(1) if self.layout == Layout.FLAT else x[None]
+
+    def forward(self, x, repeats: int = 2):
+        x = self.features(x)
         parts: list[torch.Tensor] = []
         while len(parts) < repeats:
             parts.append(x.double().float() * self.gain + len(parts))
@@ -76,6 +87,25 @@ def test_a_trace_compiles_to_the_bits_of_its_module_even_from_train_mode(tmp_pat
     ours, theirs = (cimc.compile(each, "chipA", data=[x], copies=False, quick=True) for each in (file, module.eval()))
     assert [layer.name for layer in layers_of(ours)] == ["stem.0", "conv1", "conv2", "fc"]
     assert torch.equal(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_fused_attention_in_a_trace_is_written_out(tmp_path, norm_first):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first)
+            self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x, padding):
+            x = self.block(x, src_key_padding_mask=padding if norm_first else None)
+            return self.attention(x, x, x, key_padding_mask=padding)
+
+    module, inputs = Attending().eval(), (torch.randn(3, 5, 8), torch.arange(5) > torch.tensor([[4], [1], [2]]))
+    with torch.no_grad():
+        trace = torch.jit.trace(module, inputs, check_trace=False)
+    assert "_transformer_encoder_layer_fwd" in trace.block.code and "_native_multi_head" in trace.attention.code
+    torch.testing.assert_close(cimc.import_model(saved(trace, tmp_path / "m.pt"))(*inputs), module(*inputs))
 
 
 def edited(path, suffix, change):

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ _TYPE_TAGS = ("restore_type_tag", "build_intlist", "build_doublelist", "build_bo
 Definition = ast.ClassDef | ast.FunctionDef
 
 
+class Member(NamedTuple):
+    """Of one of the file's enums."""
+
+    value: Any
+
+
 class Stored:
     """An object of one of the file's classes. It only keeps its state."""
 
@@ -54,6 +60,10 @@ class Code:
 
     def members(self, class_name: str) -> list[ast.stmt]:
         return self.definitions[class_name].body
+
+    def base(self, name: str) -> str:
+        """What a class derives from: "Module", "Enum", "NamedTuple" or nothing."""
+        return "".join(map(ast.unparse, getattr(self.definitions.get(name), "bases", ())))
 
     def method(self, class_name: str, name: str) -> ast.FunctionDef | None:
         functions = (member for member in self.members(class_name) if isinstance(member, ast.FunctionDef))
@@ -109,12 +119,21 @@ class Archive:
         return _Unpickler((self._root / f"{record}.pkl").read_bytes(), storage, tensor).load()
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
     """Imports nothing: each name that it knows gets a new function or class, which the pickle cannot turn on others."""
 
     def __init__(self, content: bytes, storage: Callable[..., Tensor], tensor: Callable[..., Tensor]) -> None:
         super().__init__(io.BytesIO(content))
         self._storage, self._tensor = storage, tensor
+
+    def _load_reduce(self: Any) -> None:
+        """Torch writes an enum's member as its class and its bare value, which is no valid call."""
+        if isinstance(self.stack[-2], type):
+            self.stack[-2:] = [Member(self.stack[-1])]
+        else:
+            self.load_reduce()
+
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {pickle.REDUCE[0]: _load_reduce}
 
     def persistent_load(self, pid: Any) -> Tensor:
         _, dtype, key, *_ = pid

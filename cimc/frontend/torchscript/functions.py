@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cimc.frontend.export_graph import FILE_OPERATORS, Unsupported
+from cimc.frontend.torchscript import fused_layers
 
 # By TorchScript's numbers for them.
 _DTYPES = dict(enumerate((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)))
@@ -118,6 +119,8 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "_unwrap_optional": lambda value: value,
     "NumToTensor": Number,
     "RaiseException": _raise,
+    "_native_multi_head_attention": fused_layers.attention,
+    "_transformer_encoder_layer_fwd": fused_layers.encoder_layer,
     "_convolution": lambda *arguments: torch.convolution(*arguments[:9]),
     "_convolution_mode": lambda x, weight, *others: getattr(torch, f"conv{weight.ndim - 2}d")(x, weight, *others),
 }

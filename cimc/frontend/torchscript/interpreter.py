@@ -19,7 +19,7 @@ from torch import Tensor
 
 from cimc.frontend.export_graph import Unsupported
 from cimc.frontend.torchscript import functions
-from cimc.frontend.torchscript.archive import Code
+from cimc.frontend.torchscript.archive import Code, Member
 from cimc.frontend.torchscript.functions import Number, plain
 
 Scope = dict[str, Any]
@@ -76,6 +76,7 @@ class Interpreter:
     """For one call of a model."""
 
     code: Code
+    model: Scripted
     constants: Scripted  # whose attributes c0, c1, ... are the file's constant tensors
     training: bool
     steps: int = 0
@@ -187,6 +188,8 @@ class Interpreter:
         return isinstance(value, _TYPES[name]) if name in _TYPES else getattr(value, "class_name", None) == name
 
     def _attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Name) and self.code.base(owner.text) == "Enum":
+            return Member(self.code.class_value(owner.text, name))
         if isinstance(owner, Name):
             return Name(f"{owner.text}.{name}")
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
@@ -194,8 +197,9 @@ class Interpreter:
         if not isinstance(owner, Scripted | Instance):
             raise Unsupported(f"a use of the attribute {name} of a {type(owner).__name__}")
         if owner is not self.constants and (method := self.code.method(owner.class_name, name)):
-            # A module is called, so that the capture knows which operators are its own.
-            return _Method(partial(owner, self, method) if callable(owner) else partial(self.run, method, owner))
+            if callable(owner) and owner is not self.model:  # so that the capture knows which operators are its own
+                return _Method(partial(owner, self, method))
+            return _Method(partial(self.run, method, owner))
         return owner.attributes[name] if isinstance(owner, Instance) else owner.attribute(name)
 
     def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

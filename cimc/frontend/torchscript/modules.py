@@ -51,8 +51,9 @@ class ModuleBuilder:
             raise Unsupported("a module without a forward")
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            interpreter = Interpreter(self._code, self, self.constants, self.training)
             try:
-                result = Interpreter(self._code, self.constants, self.training).run(method, self, *args, **kwargs)
+                result = interpreter.run(method, self, *args, **kwargs)
             except Unsupported as error:
                 raise refusal("the TorchScript file", error) from None
             return tree_map_only(Number, Number.tensor, result)
@@ -78,7 +79,7 @@ class ModuleBuilder:
         keys: dict[Any, _Own] = {}  # a recurrent layer has its parameters in a list too
 
         def adopt(name: str, value: Tensor | Stored) -> Any:
-            if isinstance(value, Stored) and not self._code.definitions[value.class_name].bases:  # type: ignore[union-attr]
+            if isinstance(value, Stored) and self._code.base(value.class_name) != "Module":
                 return Instance(value.class_name, _state_of(value))
             if value not in keys:
                 key = name
