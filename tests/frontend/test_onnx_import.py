@@ -309,3 +309,27 @@ def test_a_sentence_encoder_from_optimum_takes_texts_of_any_length(tmp_path, nam
     assert relative_error(model(*inputs)[inputs[1] == 1], torch.tensor(wanted)[inputs[1] == 1]) < (
         0.2 if "quantized" in name else 1e-4
     )
+
+
+@slow
+def test_padding_from_arithmetic_on_sizes_and_lengths_of_sequences_stay_free(tmp_path):
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.lstm = nn.Conv1d(3, 4, 3, 2), nn.LSTM(4, 5, bidirectional=True)
+
+        def forward(self, x, lengths):
+            size = torch.as_tensor(x.shape[2])
+            total = (((size / 2).ceil() - 1) * 2 + 3 - size).clamp(min=0).long()  # TensorFlow's "same", as timm has it
+            steps = self.conv(nn.functional.pad(x, [total // 2, total - total // 2])).permute(2, 0, 1)
+            output, (last, _) = self.lstm(nn.utils.rnn.pack_padded_sequence(steps, lengths, enforce_sorted=False))
+            return nn.utils.rnn.pad_packed_sequence(output)[0].sum(0)[:, :5] + last.sum(0)
+
+    module, axes = Padded().eval(), {"x": {0: "batch", 2: "time"}, "lengths": {0: "batch"}}
+    example, options = (torch.randn(2, 3, 9), torch.tensor([3, 5])), {"input_names": list(axes), "dynamic_axes": axes}
+    with pytest.warns():  # of the old exporter
+        torch.onnx.export(module, example, tmp_path / "m.onnx", dynamo=False, **options)
+    model = float_graph(tmp_path / "m.onnx")
+    for time in (11, 14):
+        inputs = torch.randn(3, 3, time), torch.tensor([2, 6, 4])
+        torch.testing.assert_close(model(*inputs), module(*inputs))

@@ -56,6 +56,11 @@ def _cast(x: np.ndarray, to: int, **_: Any) -> np.ndarray:
     return _each(torch.sym_float if dtype.is_floating_point else bool if dtype == torch.bool else torch.sym_int, x)
 
 
+def _clip(x: np.ndarray, min: Any = None, max: Any = None) -> np.ndarray:
+    x = x if min is None else _each(torch.sym_max, x, min)
+    return x if max is None else _each(torch.sym_min, x, max)
+
+
 def _gather(x: np.ndarray, indices: np.ndarray, axis: int = 0) -> Any:
     return NotImplemented if follows_size(indices) else np.asarray(x.take(indices, axis), x.dtype)
 
@@ -88,7 +93,7 @@ def _decided(comparison: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]
     return _binary(lambda a, b: bool(comparison(a, b)))
 
 
-def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]:
+def _over_all(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]:
     return lambda tensors: reduce(_binary(function), tensors)
 
 
@@ -99,8 +104,8 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
     "Div": _binary(_quotient),
     "Pow": _binary(operator.pow),
     "Mod": lambda a, b, fmod=0: _each(operator.mod, a, b),
-    "Max": _extreme(torch.sym_max),
-    "Min": _extreme(torch.sym_min),
+    "Max": _over_all(torch.sym_max),
+    "Min": _over_all(torch.sym_min),
     "Abs": _unary(abs),
     "Neg": _unary(operator.neg),
     "Not": _unary(operator.not_),
@@ -108,6 +113,9 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
     "Reciprocal": _unary(lambda x: 1 / x),
     "Floor": _unary(lambda x: torch.sym_float(math.floor(x))),
     "Ceil": _unary(lambda x: torch.sym_float(math.ceil(x))),
+    "Round": _unary(lambda x: torch.sym_float(round(x))),
+    "Clip": _clip,
+    "Sum": _over_all(operator.add),
     "Cast": _cast,
     "Where": lambda condition, a, b: np.where(condition.astype(bool), a, b),
     "ReduceProd": _product,

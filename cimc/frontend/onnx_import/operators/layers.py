@@ -72,17 +72,24 @@ def group_norm(
     return functional.group_norm(x, num_groups, weight, bias, epsilon)
 
 
+def _shaped(values: Tensor, shape: torch.Size) -> Tensor:
+    """A norm's scale or shift, which in ONNX may broadcast."""
+    return values if values.shape == shape else values.expand(shape)
+
+
 @operator("LayerNormalization")
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     shape = x.shape[axis:]
-    return functional.layer_norm(x, shape, weight.expand(shape), None if bias is None else bias.expand(shape), epsilon)
+    return functional.layer_norm(
+        x, shape, _shaped(weight, shape), None if bias is None else _shaped(bias, shape), epsilon
+    )
 
 
 @operator("RMSNormalization")
 def rms_norm(x: Tensor, weight: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    return functional.rms_norm(x, list(x.shape[axis:]), weight.expand(x.shape[axis:]), epsilon)
+    return functional.rms_norm(x, list(x.shape[axis:]), _shaped(weight, x.shape[axis:]), epsilon)
 
 
 @operator("LpNormalization")
