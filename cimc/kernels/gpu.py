@@ -43,6 +43,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     seed,
     poison,  # 0, or NaN where an input was: an integer code cannot carry that
     out,
+    clamped,  # like `out`, where COUNTS: how many conversions lay outside the ADC's range
     positions,
     rows,
     width,  # of a group
@@ -64,6 +65,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     RUN: tl.constexpr,  # rows that lie together and aligned, in every tile, and so load as one vector
     WIDE: tl.constexpr,  # cells take two bytes, and so two products
     NOISY: tl.constexpr,
+    COUNTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -82,6 +84,7 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
     whole_seed = tl.load(seed)
     places = _mix(tl.load(ids + position, is_position, 0).to(tl.uint32) + whole_seed.to(tl.uint32))
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    outside = tl.zeros((HEIGHT, WIDTH), tl.float32)
     integers = tl.zeros((HEIGHT, WIDTH), tl.int64)
     entries = row_tiles * COPIES * CELLS * columns
     for part in range(row_tiles * COPIES * CELLS):
@@ -122,6 +125,8 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
                 analog += (((halves & 0xFFFF) + (halves >> 16)).to(tl.int32) - 510).to(tl.float32) * read_step
             analog *= gain
             converted = rint(tl.minimum(tl.maximum(analog, adc_low), adc_high))
+            if COUNTS:
+                outside += ((analog < adc_low) | (analog > adc_high)).to(tl.float32)
             acc += converted.to(tl.int32) << pulse * DAC_BITS
             if MODE == 2:
                 place = tl.cast(1 << pulse * DAC_BITS, tl.float32)
@@ -143,3 +148,5 @@ def product(  # type: ignore[no-untyped-def]  # Triton reads annotations as type
         total = tl.minimum(tl.maximum(integers, out_low), out_high).to(tl.float32)
     if MODE != 2:
         tl.store(out + position[:, None] * columns + column[None, :], total + tl.load(poison), inside)
+    if COUNTS:
+        tl.store(clamped + position[:, None] * columns + column[None, :], outside, inside)

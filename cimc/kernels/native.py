@@ -17,7 +17,7 @@ from cimc.kernels.pulses import pulse_table
 _WEIGHTED, _RESCALED, _PROBED = range(3)
 _LANES = 16
 
-_POINTERS = "codes bases ids tiles tables places factors out"
+_POINTERS = "codes bases ids tiles tables places factors out clamped"
 _INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses digit_bits zero_point plain
     adc_low adc_high seed threads"""
 _OF_A_TILE = """cells shaded magnitudes start runs gains offsets
@@ -52,9 +52,11 @@ class _Packed:
     buffers: list[np.ndarray]  # what its tiles point at
 
 
-def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise, threads: int) -> np.ndarray:
-    out = np.empty((len(patches.bases), arrays.columns), np.float32)
-    _run(arrays, patches, noise, threads, mode=_WEIGHTED, out=out, factors=_with_slack(factors, np.float32))
+def weighted(
+    arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise, threads: int, clamped: np.ndarray | None
+) -> np.ndarray:
+    out, factors = np.empty((len(patches.bases), arrays.columns), np.float32), _with_slack(factors, np.float32)
+    _run(arrays, patches, noise, threads, mode=_WEIGHTED, out=out, factors=factors, clamped=clamped)
     return out
 
 

@@ -13,10 +13,12 @@ from cimc.kernels.tiling import Tile
 _ELEMENTS = 2**20  # of pulses or sums at a time
 
 
-def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise) -> np.ndarray:
+def weighted(
+    arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise, clamped: np.ndarray | None
+) -> np.ndarray:
     out = np.zeros((len(patches.bases), arrays.columns), np.float32)
     for positions in _spans(arrays, patches):
-        for tile, acc in _accumulators(arrays, patches, positions, noise):
+        for tile, acc in _accumulators(arrays, patches, positions, noise, clamped):
             out[positions, tile.column_slice] += acc.astype(np.float32) * factors[tile.part, tile.column_slice]
     return out
 
@@ -76,7 +78,7 @@ def _errors(
 
 
 def _accumulators(
-    arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise
+    arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise, clamped: np.ndarray | None = None
 ) -> Iterator[tuple[Tile, np.ndarray]]:
     target = arrays.target
     places = np.array(arrays.places, np.int32)[:, None]
@@ -84,7 +86,11 @@ def _accumulators(
         inputs = patches.matrix(positions, tile.row_slice)
         periphery = arrays.periphery(index)
         sums = _partial_sums(arrays, index, inputs) + _errors(arrays, index, patches, positions, noise)
-        codes = np.clip(np.rint(sums * periphery.gains + periphery.offsets), *target.adc.codes).astype(np.int32)
+        analog = sums * periphery.gains + periphery.offsets
+        held = analog.clip(*target.adc.codes)
+        if clamped is not None:
+            clamped[positions, tile.column_slice] += (held != analog).sum(1, dtype=np.float32)
+        codes = np.rint(held).astype(np.int32)
         acc = (codes * places).sum(1, dtype=np.int32)
         if periphery.compensation != 1:
             acc = np.rint(acc.astype(np.float32) * periphery.compensation).astype(np.int32)

@@ -10,11 +10,21 @@ from cimc.kernels.patches import Patches
 QUIET = ReadNoise()
 
 
-def weighted(arrays: Arrays, patches: Patches, factors: np.ndarray, noise: ReadNoise, threads: int) -> np.ndarray:
-    """float32 [position, column]: each tile's accumulator times its `factors[part, column]`, summed."""
+def weighted(
+    arrays: Arrays,
+    patches: Patches,
+    factors: np.ndarray,
+    noise: ReadNoise,
+    threads: int,
+    clamped: np.ndarray | None = None,
+) -> np.ndarray:
+    """float32 [position, column]: each tile's accumulator times its `factors[part, column]`, summed.
+
+    `clamped` is an array like the result, to which each conversion outside the ADC's range adds 1.
+    """
     if _native(patches):
-        return native.weighted(arrays, patches, factors, noise, threads)
-    return portable.weighted(arrays, patches, factors, noise)
+        return native.weighted(arrays, patches, factors, noise, threads, clamped)
+    return portable.weighted(arrays, patches, factors, noise, clamped)
 
 
 def rescaled(

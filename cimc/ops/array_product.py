@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +17,7 @@ from cimc.kernels.programming import programmed
 from cimc.kernels.tiling import diagonal, weights_of
 from cimc.ops import gpu_product
 from cimc.ops.gains import Gains
-from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals
+from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals, unclamped_share
 from cimc.ops.rescale import Rescale, with_gradient
 
 if TYPE_CHECKING:
@@ -59,15 +60,16 @@ def with_gradients(layer: "ArrayLayer", gains: Gains, x: Tensor, filters: Tensor
         bias = share if bias is None else bias + share
     trained = gains.log_dac.requires_grad or gains.log_adc.requires_grad
     sampled = residuals() if trained and torch.is_grad_enabled() else None
+    forward = partial(compute, layer.mode.sees_clamping and torch.is_grad_enabled())
     value = ChipProduct.apply(
-        x, held, gains.log_dac, gains.log_adc, compute, layer.product_gradients, sampled, layer.channel_axis
+        x, held, gains.log_dac, gains.log_adc, forward, layer.product_gradients, sampled, layer.channel_axis
     )
     return value if bias is None else value + layer.per_channel(bias)
 
 
 def _on_chip(
     layer: "ArrayLayer", x: Tensor, filters: Tensor
-) -> tuple[Callable[[], Tensor], Tensor | None, Callable[[], Residuals]]:
+) -> tuple[Callable[[bool], tuple[Tensor, Tensor | None]], Tensor | None, Callable[[], Residuals]]:
     """What computes the product; the cells' errors, where gradients need them; and what samples the residuals."""
     on_gpu, mode = _on_gpu(layer, x), layer.mode
     fresh_chip = layer.training and not mode.chip
@@ -88,9 +90,13 @@ def _on_chip(
     patches = layer.patches(x)
     units = layer.units(arrays.tiles).astype(np.float32)
 
-    def compute() -> Tensor:
-        rows = product.weighted(arrays, patches, units, noise, torch.get_num_threads())
-        return _as_output(layer, rows, patches, x.device)
+    def compute(sees_clamping: bool) -> tuple[Tensor, Tensor | None]:
+        clamped = np.zeros((len(patches.bases), layer.columns), np.float32) if sees_clamping else None
+        rows = product.weighted(arrays, patches, units, noise, torch.get_num_threads(), clamped)
+        value, conversions = _as_output(layer, rows, patches, x.device), len(arrays.places) * arrays.parts
+        if clamped is None:
+            return value, None
+        return value, unclamped_share(_as_output(layer, clamped, patches, x.device), conversions)
 
     return compute, errors, lambda: GainResiduals(arrays, patches, noise, units, rng)
 

@@ -31,3 +31,4 @@ class Mode:
     bit_aligned: bool = False
     noise_share: float = 1.0  # of the target's noise, in train mode
     chip: Chip | None = None
+    sees_clamping: bool = False  # in the backward pass, a conversion that clamped returns no gradient

@@ -16,7 +16,7 @@ from cimc.kernels.patches import Window, addresses
 from cimc.kernels.tiling import Block, most_copies, tiles_of
 from cimc.ops import accelerator
 from cimc.ops.gains import Gains
-from cimc.ops.proxy import sampled_positions
+from cimc.ops.proxy import sampled_positions, unclamped_share
 from cimc.ops.quantizer import Quantizer
 
 _HEIGHT, _DEPTH, _WIDEST = 64, 64, 128  # of the positions, rows and columns that one program takes
@@ -199,12 +199,16 @@ class Product:
         self.seed = torch.full((1,), noise.seed, device=device)
         return self
 
-    def weighted(self) -> Tensor:
-        return self._output(_WEIGHTED, self.units)
+    def weighted(self, sees_clamping: bool) -> tuple[Tensor, Tensor | None]:
+        """The product and, if wanted, the share of each output's conversions that did not clamp."""
+        out, clamped = self._new_output(), self._new_output() if sees_clamping else None
+        self._launch(_WEIGHTED, out, self.addresses.bases, self.addresses.ids, self.units, clamped=clamped)
+        return out, None if clamped is None else unclamped_share(clamped, len(self._places()) * len(self.units))
 
     def rescaled(self, integers: IntegerRescale) -> Tensor:
-        tables = accelerator.rescale_tables(integers, self.codes.device)
-        return self._output(_RESCALED, tables[:-2], tables[-2:], (integers.low, integers.high))
+        tables, out, at = accelerator.rescale_tables(integers, self.codes.device), self._new_output(), self.addresses
+        self._launch(_RESCALED, out, at.bases, at.ids, tables[:-2], tables[-2:], (integers.low, integers.high))
+        return out
 
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
         """Those of `GainResiduals`."""
@@ -222,14 +226,10 @@ class Product:
     def _places(self) -> list[int]:
         return self.target.pulse_places(self.source.bits, self.source.signed)
 
-    def _output(
-        self, mode: int, factors: Tensor, rescale: Tensor | None = None, limits: tuple[int, int] = (0, 0)
-    ) -> Tensor:
+    def _new_output(self) -> Tensor:
         # Not a view: autograd forbids in-place changes to one that a Function made.
         like = torch.empty(self.shape, device="meta").movedim(-1, -1 - len(self.window.kernel))
-        out = self.units.new_empty_strided(like.shape, like.stride())
-        self._launch(mode, out, self.addresses.bases, self.addresses.ids, factors, rescale, limits)
-        return out
+        return self.units.new_empty_strided(like.shape, like.stride())
 
     def _launch(
         self,
@@ -240,6 +240,7 @@ class Product:
         factors: Tensor,
         rescale: Tensor | None = None,
         limits: tuple[int, int] = (0, 0),
+        clamped: Tensor | None = None,
     ) -> None:
         target, layout, (planes, columns, rows) = self.target, self.layout, self.cells.shape
         width = columns // self.window.groups
@@ -249,6 +250,7 @@ class Product:
             -(-len(bases) // _HEIGHT) * self.window.groups * -(-width // strip),
             *(self.codes, bases, ids, self.addresses.offsets, self.cells, layout.edges, self.scales, self.gains),
             *(factors, layout.streams, ids if rescale is None else rescale, self.seed, self.poison, out),
+            out if clamped is None else clamped,
             *(len(bases), rows, width, columns, len(layout.edges) - 1),
             *(1 / self.steps, self.read_step, *map(float, target.adc.codes), *limits),
             MODE=mode,
@@ -261,6 +263,7 @@ class Product:
             RUN=self.run,
             WIDE=self.cells.dtype == torch.int16,
             NOISY=self.read_step > 0,
+            COUNTS=clamped is not None,
             HEIGHT=_HEIGHT,
             WIDTH=strip,
             DEPTH=_DEPTH if self.run > 1 else _DEPTH // 2,  # single bytes each take an address, and so registers

@@ -21,6 +21,11 @@ def sampled_positions(conversions: int) -> int:
     return max(_LEAST_POSITIONS, _SAMPLED_CONVERSIONS // conversions)
 
 
+def unclamped_share(clamped: Tensor, conversions: int) -> Tensor:
+    """Turns counts of clamped conversions, in place, into the share of the others."""
+    return clamped.mul_(-1 / conversions).add_(1)
+
+
 class Residuals(Protocol):
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]: ...
 
@@ -75,7 +80,8 @@ class ChipProduct(torch.autograd.Function):
     """Forward, what the chip computed. Backward, the plain product's gradients and those of the gains.
 
     Each of the S slices returns 1/S of the gradient relative to its place value, and those shares add up to the
-    gradient of the plain product, so no slice is kept. Autocast narrows that product, and never the forward pass.
+    gradient of the plain product, so no slice is kept. Where `compute` gives the share of slices that did not clamp,
+    only those return theirs. Autocast narrows that product, and never the forward pass.
     """
 
     @staticmethod
@@ -85,23 +91,25 @@ class ChipProduct(torch.autograd.Function):
         filters: Tensor,
         log_dac: Tensor,
         log_adc: Tensor,
-        compute: Callable[[], Tensor],
+        compute: Callable[[], tuple[Tensor, Tensor | None]],
         plain_gradients: Callable[..., tuple],
         residuals: Residuals | None,
         channel_axis: int,
     ) -> Tensor:
-        ctx.save_for_backward(x, filters)
+        value, unclamped = compute()
+        ctx.save_for_backward(x, filters, unclamped)
         ctx.parts = plain_gradients, residuals, channel_axis, log_dac.shape
         device = x.device.type
         ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        return compute()
+        return value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plain_gradients, residuals, channel_axis, shape = ctx.parts
         gains = residuals.gradients(grad.movedim(channel_axis, -1), shape) if residuals else (None, None)
+        x, filters, unclamped = ctx.saved_tensors
+        if unclamped is not None:
+            grad = grad * unclamped
         with torch.autocast(grad.device.type, enabled=False):
-            plain = plain_gradients(
-                *(each.to(ctx.dtype) for each in (grad, *ctx.saved_tensors)), ctx.needs_input_grad[:2]
-            )
+            plain = plain_gradients(*(each.to(ctx.dtype) for each in (grad, x, filters)), ctx.needs_input_grad[:2])
         return *plain, *gains, None, None, None, None

@@ -12,7 +12,7 @@ from cimc.ops.accelerator import kernel_named
 
 seen = set()
 for name, kinds, constants in pickle.loads(Path(sys.argv[1]).read_bytes()):
-    variant = name, kinds[0], *(constants.get(each) for each in ("MODE", "RUN", "WIDE"))
+    variant = name, kinds[0], *(constants.get(each) for each in ("MODE", "RUN", "WIDE", "COUNTS"))
     if variant in seen:
         continue
     seen.add(variant)

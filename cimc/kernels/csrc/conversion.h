@@ -9,6 +9,7 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
     const floats gain = *(const floats *)(tile->gains + column), offset = *(const floats *)(tile->offsets + column);
     const float unit = (float)job->cell_unit, read_step = (float)job->read_step;
     const floats low = (floats){0} + (float)job->adc_low, high = (floats){0} + (float)job->adc_high;
+    float *const clamped = job->clamped;
     const int32_t copies = (int32_t)tile->copies;
     const int64_t count = job->pulses, left = job->positions - first;
     const int step = count > 1 && plain ? __builtin_ctz((unsigned)job->places[1]) : 0;
@@ -16,6 +17,7 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
 #define EACH _Pragma("GCC unroll 12") for (int i = 0; i < ABREAST; i++)
     for (int64_t p = 0; p < BLOCK && p < left; p += ABREAST) {
         words acc[ABREAST] = {0}, hash[ABREAST];
+        ints outside[ABREAST] = {0};
         floats sum[ABREAST], noise[ABREAST] = {0};
         for (int64_t s = count - 1; s >= 0; s--) {
             if (noisy) {
@@ -37,12 +39,18 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
             if (noisy) EACH sum[i] += noise[i];
             EACH sum[i] *= gain;
             if (!plain) EACH sum[i] += offset;
+            if (clamped) EACH outside[i] -= (sum[i] < low) | (sum[i] > high);
             EACH {
                 const words code = (words)ROUNDED(LESSER(GREATER(sum[i], low), high));
                 acc[i] = plain ? (acc[i] << step) + code : acc[i] + code * (uint32_t)job->places[s];
             }
         }
         EACH accs[p + i] = acc[i];
+        if (clamped) EACH if (p + i < left) {
+            float *count = clamped + (first + p + i) * job->columns + tile->column + column;
+            if (tile->columns - column >= LANES) *(floats *)count += AS_FLOATS(outside[i]);
+            else for (int n = 0; n < tile->columns - column; n++) count[n] += (float)outside[i][n];
+        }
     }
 #undef EACH
 }

@@ -36,6 +36,7 @@ typedef struct {
     const int32_t *places; /* of each pulse */
     const void *factors;   /* [part][column], followed by 16 spare entries: float, or int32 when RESCALED */
     void *out;
+    float *clamped; /* [position][column], or null: each conversion outside the ADC's range adds 1 */
     int64_t mode, positions, tile_count, parts, columns, most_rows;
     int64_t wide, is_signed, pulses, digit_bits, zero_point;
     int64_t plain; /* whether the places are positive, and the tiles have no errors or offsets after their sums */
