@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import cimc
 from cimc.ops.gains import Gains
 from cimc.ops.quantizer import Quantizer
+from cimc.ops.rounding import Shape
 
 QUIET = {"programming": 0.0, "read": 0.0}
 
@@ -25,7 +26,7 @@ def lsq(x, step, low, high):
     return through(held.round(), held)
 
 
-def sliced_reference(layer, x, weight, input_step, weight_step):
+def sliced_reference(layer, x, weight, input_step, weight_step, sees_clamping):
     """The chip's product slice by slice, where each slice returns 1/S of the gradient, relative to its place."""
     target, tiles = layer.target, layer.tiles()
     codes, weights = (
@@ -45,7 +46,7 @@ def sliced_reference(layer, x, weight, input_step, weight_step):
         exact = value.sign() * (value.abs().long() >> index * bits & 2**bits - 1)
         return through(exact, value / 2 ** (index * bits) / count)
 
-    chip_total = plain_total = 0
+    chip_total = plain_total = clamped = 0
     for tile in tiles:
         gain = tile.dac_level * tile.copies * tile.adc_level / target.adc.divisor
         for s in range(pulses):
@@ -57,28 +58,36 @@ def sliced_reference(layer, x, weight, input_step, weight_step):
             analog = (p.detach() * tile.dac_level * tile.copies).float() * torch.tensor(
                 tile.adc_level / target.adc.divisor
             )
+            clamped = clamped + (analog != analog.clamp(*target.adc.codes)) / (pulses * len(tiles))
             chip_total, plain_total = (
                 chip_total + analog.round().clamp(*target.adc.codes) / gain * place,
                 plain_total + p * place,
             )
+    assert clamped.any()
+    if sees_clamping:
+        plain_total = plain_total * (1 - clamped)
     return through(chip_total * input_step * weight_step, plain_total * input_step * weight_step).mT.unflatten(
         2, x.shape[2:]
     )
 
 
-@pytest.mark.parametrize(("input_bits", "weight_bits", "dac_bits"), [(4, 4, 1), (8, 4, 1), (6, 7, 2)])
-def test_backward_equals_a_slice_by_slice_reference(kernel_path, input_bits, weight_bits, dac_bits):
+@pytest.mark.parametrize(
+    ("input_bits", "weight_bits", "dac_bits", "sees_clamping"), [(4, 4, 1, False), (8, 4, 1, True), (6, 7, 2, False)]
+)
+def test_backward_equals_a_slice_by_slice_reference(kernel_path, input_bits, weight_bits, dac_bits, sees_clamping):
     target = small_arrays(noise=QUIET, dac={"bits": dac_bits, "max_pulse": None}, precision={"weight_bits": {"max": 8}})
     x, pins = torch.randn(3, 4, 5, 5), {"*": {"input_bits": input_bits, "weight_bits": weight_bits}}
     model = cimc.compile(
         nn.Conv2d(4, 6, 3, padding=1, bias=False), target, data=[x], layers=pins, smooth=False, copies=False
     ).train()
     (layer,) = layers_of(model)
+    model.graph.set_mode(sees_clamping=sees_clamping)
+    layer.gains.scale(0, 1)
     x, grad = (1.2 * x).requires_grad_(), torch.randn(3, 6, 5, 5)
     leaves = [x, layer.weight, layer.source.log_step, layer.weight_quantizer.log_step]
     ours, theirs = (
         model(x),
-        sliced_reference(layer, x, layer.weight, layer.source.step(), layer.weight_quantizer.step()),
+        sliced_reference(layer, x, layer.weight, layer.source.step(), layer.weight_quantizer.step(), sees_clamping),
     )
     torch.testing.assert_close(ours, theirs)
     for found, wanted in zip(
@@ -133,10 +142,11 @@ def test_read_noise_moves_the_two_gains_apart():
     assert gains.log_dac[0, 0] > math.log(3) and abs(gains.log_adc[0, 0] - math.log(40)) < gains.log_dac[0, 0] / 2
 
 
+@pytest.mark.parametrize("form", ["residual", "curvature", "threshold"])
 @pytest.mark.parametrize(("redirection", "beta"), [(0.0, 1.0), (0.0, 2.0), (0.3, 1.0), (-0.4, 2.5)])
-def test_quantizer_gradients(kernel_path, redirection, beta):
+def test_quantizer_gradients(kernel_path, redirection, beta, form):
     quantizer = Quantizer("q", nn.Parameter(torch.tensor(-1.0)), 3)
-    quantizer.redirection, quantizer.beta = redirection, beta
+    quantizer.redirection, quantizer.shape = redirection, Shape(beta, form)
     x, grad = torch.randn(40000, requires_grad=True), torch.randn(40000)
     step = quantizer.step()
     ours, theirs = quantizer(x), lsq(x, step, -3, 3) * step
@@ -146,7 +156,13 @@ def test_quantizer_gradients(kernel_path, redirection, beta):
     )
     steps = (x / step).detach()
     residual, ste = steps - steps.round(), grad * (steps.abs() <= 3)
-    torch.testing.assert_close(x_grad, ste * (1 + redirection * residual.sign() * (2 * residual).abs() ** beta / 2))
+    size = (2 * residual).abs() ** beta
+    correction = {
+        "residual": residual.sign() * size / 2,
+        "curvature": residual.sign() * grad.sign() * size / 2,
+        "threshold": size - 1 / (beta + 1),
+    }
+    torch.testing.assert_close(x_grad, ste * (1 + redirection * correction[form]))
     assert torch.equal(x_grad, ste) == (redirection == 0)
     assert step_grad.item() == pytest.approx(lsq_grad.item(), rel=1e-3)
 

@@ -15,7 +15,7 @@ from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, patches_of
 from cimc.kernels.programming import programmed
 from cimc.kernels.tiling import Block, Tile, blocks_of, split_cells, split_evenly, spread, weights_of
-from cimc.ops.rounding import RoundToSteps, encoded
+from cimc.ops.rounding import RoundToSteps, Shape, encoded
 
 
 @needs_shared
@@ -122,8 +122,10 @@ def test_noisy_results_do_not_depend_on_path_or_threads(device):
             with using_path(path):
                 arrays, patches, _ = noisy_convolution(device=device)
                 probed = product.probed(arrays, patches.sample(np.array([5, 77, 5])), noise, threads, drop_limited=True)
-                weighted = product.weighted(arrays, patches, factors, noise, threads)
-                results.append((weighted, product.rescaled(arrays, patches, rescale, noise, threads), probed))
+                clamped = np.zeros((len(patches.bases), 70), np.float32)
+                weighted = product.weighted(arrays, patches, factors, noise, threads, clamped)
+                rescaled = product.rescaled(arrays, patches, rescale, noise, threads)
+                results.append((weighted, clamped, rescaled, probed))
     for result in results[1:]:
         for ours, theirs in zip(result, results[0], strict=True):
             np.testing.assert_array_equal(ours, theirs)
@@ -207,8 +209,19 @@ def test_a_rescale_gives_its_codes_or_real_units_on_every_path(kernel_path, rows
 def test_quantizer_sweeps_equal_torch(kernel_path, shape, by_row):
     x, step = torch.randn(shape), torch.rand(shape[0], 1) + 0.1 if by_row else torch.tensor(0.3)
     codes = (x / step).round().clamp(-7, 7)
-    assert torch.equal(RoundToSteps.apply(x, step, -7, 7, 0.0, 1.0), codes * step)
+    assert torch.equal(RoundToSteps.apply(x, step, -7, 7, 0.0, Shape()), codes * step)
     for kind in (np.int8, np.int16):
         np.testing.assert_array_equal(encoded(x, step, -7, 7, kind), codes.numpy().astype(kind), strict=True)
     x[-1, -1] = torch.nan
     assert encoded(x, step, -7, 7, np.int8) is None
+
+
+@pytest.mark.parametrize("level", [1, 4, 21])
+def test_the_largest_pulses_and_cells_do_not_overflow(kernel_path, level):
+    target = chip(dac={"bits": 2, "levels": [level], "max_pulse": None}, cell={"bits": 7})
+    (block,) = blocks_of(576, 16, 1, target)
+    cells = np.full((16, 576), 127, np.int16) * np.resize(np.int16([1, -1]), (16, 1))
+    arrays = Arrays(target, 3, True, [Tile(block, 0, 0, level, 1)], [cells])
+    codes = np.int8([[3] * 576, [-3] * 576])
+    sums = product.probed(arrays, patches_of(codes, Window()), product.QUIET, 1)[0, :, 0, 0]
+    np.testing.assert_array_equal(sums, (codes.astype(np.int64) @ cells.T * level).astype(np.float32))

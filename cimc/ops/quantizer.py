@@ -13,7 +13,7 @@ from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.plan import ColumnCopies
 from cimc.ops.ranges import channel_ranges, tensor_range
-from cimc.ops.rounding import RoundToSteps, StepOfLogarithm
+from cimc.ops.rounding import RoundToSteps, Shape, StepOfLogarithm
 from cimc.ops.values import Codes, ValueType
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Quantizer(Op):
         # A trainer sets these, and they are not saved with the graph.
         self.momentum: float | None = None  # where set, a moving average of the range drives the step
         self.redirection = 0.0  # λ·α
-        self.beta = 1.0
+        self.shape = Shape()
         self.rounds = True  # off, it only clamps
 
     @property
@@ -80,7 +80,7 @@ class Quantizer(Op):
         step, (low, high) = self.step_for(x), self.codes
         if not self.rounds:
             return torch.clamp(x, low * step, high * step)
-        return RoundToSteps.apply(x, step, low, high, self.redirection, self.beta)
+        return RoundToSteps.apply(x, step, low, high, self.redirection, self.shape)
 
     @torch.no_grad()
     def calibrate(self, values: Sequence[Tensor]) -> None:

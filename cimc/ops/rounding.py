@@ -1,6 +1,6 @@
 """Rounding to codes, and the gradients that stand in for its own."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cimc.kernels import elementwise
 from cimc.ops import accelerator
+
+RgrForm = Literal["residual", "curvature", "threshold"]
 
 _LOG_LIMIT = 40.0  # products of two steps stay inside float32
 
@@ -29,16 +31,30 @@ class StepOfLogarithm(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
+class Shape(NamedTuple):
+    """Of residual gradient redirection. docs/training.md explains the forms."""
+
+    beta: float = 1.0
+    form: RgrForm = "residual"
+
+    def correction(self, residual: Tensor, grad: Tensor) -> Tensor:
+        """`residual` is in steps, and `grad` is the gradient at the quantizer's output."""
+        size = residual.abs() if self.beta == 1 else (2 * residual).abs().pow(self.beta) / 2
+        if self.form == "threshold":
+            return 2 * size - 1 / (self.beta + 1)  # with a mean of 0, as the others have
+        return size * (residual * grad if self.form == "curvature" else residual).sign()
+
+
 class RoundToSteps(torch.autograd.Function):
     """`clamp(rint(x / step)) * step`.
 
     The step takes LSQ's gradient. Inside the range, the input takes the straight-through gradient times
-    `1 + redirection * sign(r) * |2r|^beta / 2`, where r is the residual in steps; outside it takes none.
+    `1 + redirection * correction`; outside it takes none.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Tensor, low: int, high: int, redirection: float, beta: float) -> Tensor:
-        ctx.settings = low, high, redirection, beta
+    def forward(ctx: Any, x: Tensor, step: Tensor, low: int, high: int, redirection: float, shape: Shape) -> Tensor:
+        ctx.settings = low, high, redirection, shape
         ctx.save_for_backward(x, step)
         if not _sweepable(x):
             return (x / step).round_().clamp_(low, high).mul_(step)
@@ -51,8 +67,8 @@ class RoundToSteps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, step = ctx.saved_tensors
-        low, high, redirection, beta = ctx.settings
-        if _sweepable(x) and (beta == 1 or not redirection):
+        low, high, redirection, shape = ctx.settings
+        if _sweepable(x) and (shape == Shape() or not redirection):
             grad = grad if grad.stride() == x.stride() else torch.empty_like(x).copy_(grad)
             backward = _backward_in_c if x.is_cpu else accelerator.quantize_backward
             return *backward(x, grad, step, low, high, redirection), None, None, None, None
@@ -61,13 +77,8 @@ class RoundToSteps(torch.autograd.Function):
         inside, codes = held == steps, held.round()
         x_grad = grad * inside
         if redirection:
-            x_grad = x_grad * (1 + redirection * correction(held - codes, beta))
+            x_grad = x_grad * (1 + redirection * shape.correction(held - codes, grad))
         return x_grad, (grad * (codes - held * inside)).sum_to_size(step.shape), None, None, None, None
-
-
-def correction(residual: Tensor, beta: float) -> Tensor:
-    """The shape of residual gradient redirection."""
-    return residual if beta == 1 else residual.sign() * (2 * residual).abs().pow(beta) / 2
 
 
 def encoded(x: Tensor, step: Tensor, low: int, high: int, kind: type[np.integer]) -> np.ndarray | None:

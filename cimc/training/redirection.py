@@ -13,7 +13,7 @@ from cimc.ops import ranks
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.randomness import forked_randomness
-from cimc.ops.rounding import correction
+from cimc.ops.rounding import RgrForm, Shape
 
 _MOST_STRENGTH, _STRENGTH_STEP = 0.5, 0.1
 _FIT_STEPS = 20
@@ -44,11 +44,12 @@ class Redirection(nn.Module):
         decay: float = 0.8,
         beta: float = 1.0,
         alpha: float | None = None,
+        form: RgrForm = "residual",
     ) -> None:
         super().__init__()
         self.__dict__["model"] = model
         self.quantizers = list(model.graph.every(Quantizer))
-        self.decay, self.beta, self.alpha = decay, beta, alpha
+        self.decay, self.shape, self.alpha = decay, Shape(beta, form), alpha
         last = nn.Linear(8, 1)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
@@ -65,7 +66,7 @@ class Redirection(nn.Module):
     def engage(self, on: bool = True) -> None:
         """Hand λ·α to the quantizers, or with `on` false return them to the straight-through estimator."""
         for quantizer, product in zip(self.quantizers, (self.strengths * self.alphas() * on).tolist(), strict=True):
-            quantizer.redirection, quantizer.beta = product, self.beta
+            quantizer.redirection, quantizer.shape = product, self.shape
 
     def end_epoch(self) -> None:
         self.strengths *= self.decay
@@ -138,7 +139,8 @@ class Redirection(nn.Module):
                 residual = steps - steps.round()
                 self.residual_power[index] = residual.square().mean().item()
                 vectors = [
-                    vector.flatten() for vector in (grad, grad * correction(residual, self.beta), wanted[index][1])
+                    vector.flatten()
+                    for vector in (grad, grad * self.shape.correction(residual, grad), wanted[index][1])
                 ]
                 sums[index] = (torch.stack(vectors) @ torch.stack(vectors).T).cpu()
         ranks.average([sums, self.residual_power])

@@ -13,7 +13,7 @@ from torch import nn
 import cimc
 from cimc import CimcError
 from cimc.ops import accelerator, gpu_product
-from cimc.ops.rounding import RoundToSteps
+from cimc.ops.rounding import RoundToSteps, Shape
 from cimc.training.run import Run
 
 HAS_GPU = torch.cuda.is_available()
@@ -125,15 +125,18 @@ def test_the_quantizer_equals_the_cpus(device, by_row):
     step, grad, results = torch.rand(3, 1, 1, 1) + 0.1 if by_row else torch.tensor(0.3), torch.randn(x.shape), []
     for place in ("cpu", device):
         inputs = [each.to(place).requires_grad_() for each in (x.clone(), step.clone())]
-        rounded = RoundToSteps.apply(*inputs, -7, 7, 0.4, 1.0)
+        rounded = RoundToSteps.apply(*inputs, -7, 7, 0.4, Shape())
         results.append([each.cpu() for each in (rounded, *torch.autograd.grad(rounded, inputs, grad.to(place)))])
     assert torch.equal(results[0][0], results[1][0])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def test_training_has_the_cpus_gradients(device):
+@pytest.mark.parametrize("sees_clamping", [False, True])
+def test_training_has_the_cpus_gradients(device, sees_clamping):
     x, target = torch.rand(20, 80), chip("chipB", array=SMALL, noise={"programming": 0.0, "read": 0.0})
     model = cimc.compile(nn.Linear(80, 30), target, data=[x])
+    model.graph.set_mode(sees_clamping=sees_clamping)
+    layers_of(model)[0].gains.scale(0, 1)
     wanted = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
     found = torch.autograd.grad(model.to(device)(x.to(device)).square().sum(), list(model.parameters()))
     torch.testing.assert_close([each.cpu() for each in found], list(wanted), rtol=1e-3, atol=1e-3)
