@@ -140,6 +140,19 @@ def test_kl_is_small_for_a_faithful_layer_and_large_for_a_damaged_one(task):
     assert first < 0.02 and last > 0.5
 
 
+def test_at_its_default_threshold_the_loop_widens_the_hurt_layer_and_no_other():
+    x = torch.randn(256, 32)
+    module = nn.Sequential(*(each for _ in range(4) for each in (nn.Linear(32, 32), nn.ReLU())))
+    model = cimc.compile(module, "digital", data=[x], reconstruct=False)
+    for index, layer in enumerate(layers_of(model)):
+        layer.input_bits = layer.weight_bits = 2 if index == 1 else 6
+        layer.set_bits(layer.input_bits, layer.weight_bits)
+    cimc.calibrate(model, [x], start="fake-quant")
+    loop = cimc.KLLoop(model, [x])
+    loop.step(), loop.step()
+    assert widths(model) == [(6, 6), (3, 3), (6, 6), (6, 6)]
+
+
 def test_a_probe_measures_angles_and_changes_nothing_but_alpha(task, model):
     cimc.start_qat(model.train())
     rgr, (x, y), before = cimc.Redirection(model), task[1][0], copy.deepcopy(model.graph.state_dict())

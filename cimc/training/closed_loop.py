@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from cimc.data.batches import Data
@@ -19,27 +18,60 @@ from cimc.passes.calibrate.error_model import weight_noise
 from cimc.training.redirection import Redirection
 from cimc.training.stages import sample_of
 
-_BINS = 64
+_BINS, _SPAN = 16, 4  # the bins lie around the float median, as far as this many mean deviations
 _BATCHES = 2
 
 
-class _Histograms(Inspection):
-    """Of each layer's output, after its BatchNorm if it has one: a scale that BatchNorm undoes is no damage."""
+class _Outputs(Inspection):
+    """Of each layer on one batch, after its BatchNorm if it has one: a scale that BatchNorm undoes is no damage."""
 
-    def __init__(self, graph: Graph, ranges: dict[str, tuple[float, float]]) -> None:
+    def __init__(self, graph: Graph, batch: Batch) -> None:
         super().__init__(graph)
-        self.ranges, self.found = ranges, dict[str, Tensor]()
-        self.watched = {}
+        self.found: dict[str, Tensor] = {}
+        self._keys = {}
         for node, _ in graph.calls(Layer):
             separate = norm_after(graph, node) and not rescale_of(graph, node)
-            self.watched[readers(node)[0] if separate else node] = str(node.target)
+            self._keys[readers(node)[0] if separate else node] = str(node.target)
+        self.run([batch])
 
     def unrounded(self, node: fx.Node, values: list[Tensor]) -> None:
-        if key := self.watched.get(node):
-            joined = torch.cat([each.flatten() for each in values])
-            low, high = self.ranges.setdefault(key, (joined.min().item(), joined.max().item() + 1e-12))
-            counts = torch.histc(joined.clamp(low, high), _BINS, low, high).double().cpu() + 0.5  # no bin is empty
-            self.found[key] = counts / counts.sum()
+        if key := self._keys.get(node):
+            values[0] = self.watch(key, values[0])
+
+    def watch(self, key: str, output: Tensor) -> Tensor:
+        """Returns what the later layers get in its place."""
+        self.found[key] = output.clone()
+        return output
+
+
+class _Divergences(_Outputs):
+    """Later layers go on from the float model's outputs, so that none is blamed for the errors of an earlier one."""
+
+    def __init__(self, graph: Graph, batch: Batch, wanted: dict[str, Tensor]) -> None:
+        self._wanted = wanted
+        super().__init__(graph, batch)
+
+    def watch(self, key: str, output: Tensor) -> Tensor:
+        if (wanted := self._wanted.pop(key, None)) is None:
+            return output
+        self.found[key] = _divergence(output, wanted)
+        return wanted
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Between histograms on the bins that `theirs` sets.
+
+    One histogram hardly changes when noise is added. So there are two: of the elements that are above the median in
+    `theirs`, and of the others. Noise with a tenth of the signal's variance then gives about 0.1.
+    """
+    median = theirs.median()
+    width = (2 * _SPAN / _BINS * (theirs - median).abs().mean()).clamp(min=1e-30)
+    shares = []
+    for values in (theirs, ours):
+        bins = ((values - median) / width + _BINS / 2).nan_to_num(0).clamp(0, _BINS - 1).long()
+        counts = (bins + _BINS * (theirs >= median)).flatten().bincount(minlength=2 * _BINS) + 0.5  # no bin is empty
+        shares.append(counts.double().cpu() / counts.sum().item())
+    return (shares[0] * (shares[0] / shares[1]).log()).sum()
 
 
 class KLLoop:
@@ -66,18 +98,16 @@ class KLLoop:
             if (layer.source or layer.weight_quantizer) and layer_in(model.reference, node, layer)
         }
         self.counters = dict.fromkeys(self.layers, 0)
-        self._float = _Histograms(model.reference, {})
-        self._float.run(self.batches)
 
     def divergences(self) -> dict[str, float]:
-        """By the layer's key, on the bins that the float model set."""
-        ours = _Histograms(self.model.graph, self._float.ranges)
+        """By the layer's key."""
+        found = []
         with evaluating(self.model):
-            ours.run(self.batches)
-        return {
-            key: (self._float.found[key] * (self._float.found[key] / ours.found[key]).log()).sum().item()
-            for key in self.layers
-        }
+            for batch in self.batches:
+                floats = _Outputs(self.model.reference, batch).found
+                wanted = {key: floats.pop(key) for key in self.layers}
+                found.append(_Divergences(self.model.graph, batch, wanted).found)
+        return {key: sum(each[key].item() for each in found) / len(found) for key in self.layers}
 
     def step(self) -> dict[str, float]:
         """Measure, widen where due, and return the divergences."""
