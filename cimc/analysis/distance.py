@@ -23,6 +23,10 @@ def are_scores(output: Tensor) -> bool:
     """Whether an output looks like logits along its last axis."""
     if output.ndim == 2 and output.shape[1] > 1:
         return not output.is_floating_point() or not output.abs().median() > _GREATEST_LOGIT
+    return _are_tokens(output)
+
+
+def _are_tokens(output: Tensor) -> bool:
     return output.ndim == 3 and output.shape[2] >= _VOCABULARY
 
 
@@ -40,15 +44,19 @@ def _logits(probabilities: Tensor) -> Tensor:
 
 def harm_between(outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
     """The measure that the passes minimise: half the relative squared error and, for scores, the KL divergence."""
-    total = outputs[0].new_zeros((), dtype=torch.float32)
-    for ours, theirs in zip(outputs, wanted, strict=True):
-        if theirs.is_floating_point() and theirs.numel():
-            if _are_probabilities(theirs):
-                ours, theirs = _logits(ours), _logits(theirs)
-            ours, weights = ours.float(), _weights(theirs)
-            squared = ((ours - theirs).where(weights > 0, 0) * weights).square().sum() / 2
-            total = total + (_divergence(ours, theirs) + _SHARE_OF_VALUES * squared if are_scores(theirs) else squared)
-    return total
+    pairs = zip(outputs, wanted, strict=True)
+    harms = [_harm(ours.float(), theirs) for ours, theirs in pairs if theirs.is_floating_point() and theirs.numel()]
+    return sum(harms, outputs[0].new_zeros((), dtype=torch.float32))
+
+
+def _harm(ours: Tensor, theirs: Tensor) -> Tensor:
+    if _are_probabilities(theirs):
+        ours, theirs = _logits(ours), _logits(theirs)
+    if _are_tokens(theirs):  # unsoftened, or the vocabulary's long tail would take the weight
+        return _divergence(ours, theirs, 1.0)
+    weights = _weights(theirs)
+    squared = ((ours - theirs).where(weights > 0, 0) * weights).square().sum() / 2
+    return _divergence(ours, theirs, _TEMPERATURE) + _SHARE_OF_VALUES * squared if are_scores(theirs) else squared
 
 
 def random_direction(output: Tensor) -> Tensor:
@@ -57,12 +65,16 @@ def random_direction(output: Tensor) -> Tensor:
     if _are_probabilities(output):
         direction = random_direction(_logits(output))
         return (direction - direction.mean(-1, keepdim=True)) / output.clamp(min=_LEAST_PROBABILITY)
+    if _are_tokens(output):  # drawing the answers gives the same covariance, with far fewer random numbers
+        shares = output.softmax(-1).nan_to_num_(1).flatten(0, 1)
+        drawn = torch.searchsorted(running := shares.cumsum(1), torch.rand_like(shares[:, :1]) * running[:, -1:])
+        return shares.scatter_add_(1, drawn, -torch.ones_like(shares[:, :1])).div_(len(shares) ** 0.5).view_as(output)
     direction = torch.randn_like(output) * _weights(output)
     if not are_scores(output):
         return direction
     shares = (output / _TEMPERATURE).softmax(-1).nan_to_num(0)
     draws = shares.sqrt() * torch.randn_like(shares)
-    centred = (draws - shares * draws.sum(-1, keepdim=True)) * (shares.shape[-1] / shares.numel()) ** 0.5
+    centred = (draws - shares * draws.sum(-1, keepdim=True)) / len(shares) ** 0.5
     return centred + _SHARE_OF_VALUES**0.5 * direction
 
 
@@ -73,9 +85,9 @@ def _weights(output: Tensor) -> Tensor:
     return counted / sizes.where(counted, 0).norm().clamp(min=1e-12)
 
 
-def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    ours, theirs = ((each.clamp(min=-1e30) / _TEMPERATURE).log_softmax(-1) for each in (ours, theirs))
-    return (theirs.exp() * (theirs - ours)).sum(-1).mean() * _TEMPERATURE**2
+def _divergence(ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+    ours, theirs = ((each.clamp(min=-1e30) / temperature).log_softmax(-1) for each in (ours, theirs))
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean() * temperature**2
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.ops.plan import MOST_COLUMN_COPIES
 from cimc.passes.calibrate.calibration import calibrate_layer
+from cimc.passes.calibrate.importance import importance_of
 from cimc.passes.plan.budget import follow_plan
 from cimc.passes.plan.tile import give_tiles
 from cimc.progress import Track
@@ -86,13 +87,13 @@ def _changes(layer: Any, cause: str, graph: Graph) -> Iterator[Change]:
 
 
 class _Recalibration(Inspection):
-    def __init__(self, graph: Graph, layers: list[Layer]) -> None:
+    def __init__(self, graph: Graph, layers: list[Layer], importance: dict[Layer, Tensor]) -> None:
         super().__init__(graph)
-        self.layers = layers
+        self.layers, self.importance = layers, importance
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         if isinstance(layer, ArrayLayer) and layer in self.layers:
-            calibrate_layer(layer, inputs, "least-error")
+            calibrate_layer(layer, inputs, "least-error", self.importance[layer])
 
 
 def _with_change(graph: Graph, key: str, change: Change, batches: Sequence[Batch]) -> Graph:
@@ -110,7 +111,7 @@ def _with_change(graph: Graph, key: str, change: Change, batches: Sequence[Batch
     if isinstance(layer, ArrayLayer):
         layer.tile_map = None
         give_tiles(trial)
-        _Recalibration(trial, changed).run(batches)
+        _Recalibration(trial, changed, importance_of(trial, batches)).run(batches)
     return trial
 
 

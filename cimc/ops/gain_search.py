@@ -25,8 +25,11 @@ _GRID = 2 ** (np.arange(-1, 21) / 4)  # gains to try, against the one at which t
 
 
 @torch.no_grad()
-def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule) -> None:
-    """Set every tile's levels from the largest values and, under `least-error`, go on to the least squared error."""
+def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule, importance: Tensor) -> None:
+    """Set every tile's levels from the largest values and, under `least-error`, go on to the least squared error.
+
+    `importance` weighs the squared errors of the layer's columns.
+    """
     if layer.gains is None or layer.tile_map is None:
         return
     arrays, pins = layer.arrays(), layer.pins
@@ -37,10 +40,8 @@ def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule)
         count = len(patches.bases)
         samples.append(patches.sample(rng.choice(count, min(count, max(size, 1)), replace=False)))
         largest = max(largest, int(patches.codes.max()), -int(patches.codes.min()))
-    importance = layer.weight_quantizer.step().double()
-    if layer.rescale and layer.rescale.norm:
-        importance = importance * layer.rescale.norm.affine()[0]
-    importance = (importance / importance.abs().max().clamp(min=1e-300)).float().square().cpu()
+    steps = layer.weight_quantizer.step().cpu()
+    importance = importance / importance.max() * (steps / steps.max()).square()
     room = layer.tile_map.row_copies()
     for index, tile in enumerate(arrays.tiles):
         if tile.column_copy:  # the copies' sums are alike, so the first speaks for all

@@ -20,6 +20,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import MOST_FRACTION_BITS, Rescale
 from cimc.ops.values import Fixed, ValueType
+from cimc.passes.calibrate.importance import importance_of
 
 Statistics = dict[str, tuple[Tensor, Tensor]]  # mean and variance of each BatchNorm's input, by its key
 
@@ -87,34 +88,37 @@ class _Ranges(Inspection):
 
 
 class _Chip(_Ranges):
-    def __init__(self, graph: Graph, rule: GainRule, expected: Statistics) -> None:
+    def __init__(self, graph: Graph, rule: GainRule, expected: Statistics, importance: dict[Layer, Tensor]) -> None:
         super().__init__(graph)
-        self.rule, self.expected = rule, expected
+        self.rule, self.expected, self.importance = rule, expected, importance
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         if isinstance(layer, ArrayLayer):
-            calibrate_layer(layer, inputs, self.rule)
+            calibrate_layer(layer, inputs, self.rule, self.importance[layer])
 
     def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None:
-        """Move the running statistics as far as the chip moves those of these inputs.
-
-        Taking the chip's statistics outright would bring in the sampling error of a few images. This way a
-        faithful chip changes nothing.
-        """
-        expected = self.expected.get(self.graph.key_of(norm))
-        if expected and expected[0].shape == norm.running_mean.shape:
-            (mean, var), (float_mean, float_var) = _moments(inputs), expected
-            ratio = ((var + norm.eps) / (float_var + norm.eps)).clamp(1 / 4, 4)
-            norm.running_mean.copy_(mean + (norm.running_mean - float_mean) * ratio.sqrt())
-            norm.running_var.mul_(ratio)
+        correct_norm(norm, inputs, self.expected.get(self.graph.key_of(norm)))
 
 
-def calibrate_layer(layer: ArrayLayer, inputs: list[Tensor], rule: GainRule) -> None:
+def correct_norm(norm: BatchNorm, inputs: list[Tensor], expected: tuple[Tensor, Tensor] | None) -> None:
+    """Move the running statistics as far as those of these inputs are from the float model's, which are `expected`.
+
+    Taking the inputs' statistics outright would bring in the sampling error of a few images. This way a faithful chip
+    changes nothing.
+    """
+    if expected and expected[0].shape == norm.running_mean.shape:
+        (mean, var), (float_mean, float_var) = _moments(inputs), expected
+        ratio = ((var + norm.eps) / (float_var + norm.eps)).clamp(1 / 4, 4)
+        norm.running_mean.copy_(mean + (norm.running_mean - float_mean) * ratio.sqrt())
+        norm.running_var.mul_(ratio)
+
+
+def calibrate_layer(layer: ArrayLayer, inputs: list[Tensor], rule: GainRule, importance: Tensor) -> None:
     """Set its centres, where its plan wants them and the target has room for their sign, and then its gains."""
     has_room = layer.source.bits < layer.target.precision.input_bits.max
     centred = layer.plan.centred and has_room and can_centre(layer.target, layer.source.signed)
     layer.centres = tuple(channel_means(layer, inputs).tolist()) if centred else ()
-    calibrate_gains(layer, inputs, rule)
+    calibrate_gains(layer, inputs, rule, importance)
 
 
 def calibrate_steps(graph: Graph, batches: Sequence[Batch]) -> None:
@@ -137,7 +141,7 @@ def calibrate_scales(graph: Graph, batches: Sequence[Batch]) -> None:
 def calibrate_chip(graph: Graph, batches: Sequence[Batch], rule: GainRule, expected: Statistics) -> None:
     """Set the gains layer by layer, bring each BatchNorm's input back to `expected`, and choose the fraction bits."""
     graph.set_mode(bit_aligned=True)
-    _Chip(graph, rule, expected).run(batches)
+    _Chip(graph, rule, expected, importance_of(graph, batches)).run(batches)
     place(graph)
 
 

@@ -20,7 +20,7 @@ from cimc.passes.calibrate.error_model import read_variance, row_copies, top_cel
 from cimc.passes.calibrate.influence import LayerInfluence
 
 _PER_OCTAVE = 3
-_WIDENINGS, _GAINS = 2 * _PER_OCTAVE + 1, 4 * _PER_OCTAVE  # how many of each are tried
+_WIDENINGS, _GAINS = 3 * _PER_OCTAVE + 1, 5 * _PER_OCTAVE  # how many of each are tried
 _SUMS = 2**20  # simulated for one layer
 _FEW_POSITIONS, _MOST_POSITIONS = 256, 2048
 _WORTHWHILE = 0.97  # of a tile's harm

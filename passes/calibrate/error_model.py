@@ -2,10 +2,19 @@
 
 import math
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from cimc.hardware.target import LEAST_BITS, AnalogTarget, Target
 from cimc.kernels.devices import cell_error
+from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import most_copies
+from cimc.ops.adc_error import CLIPPING_WEIGHT
 from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
+
+_ADC_RANGES = torch.logspace(-1, 3, 9, base=2)  # against the root mean square of the densest pulse's sums
 
 
 def weight_noise(layer: Layer, target: Target) -> float:
@@ -40,6 +49,31 @@ def read_variance(layer: Layer, target: Target, input_step: float) -> float:
     cells = squared_places(target.cells(quantizer.bits), target.cell.bits)
     parts = (layer.blocks(target)[-1].row_tile + 1) * quantizer.column_copies
     return conversion * pulses * cells * parts * (input_step / quantizer.codes[1]) ** 2
+
+
+def adc_variance(codes: Tensor, weight_squares: Tensor, source: Quantizer, target: Target) -> float:
+    """The variance that the ADC puts on all outputs together, in input steps, at the best gain.
+
+    Each position's partial sums are taken as normal, and as equally large in every column.
+
+    Args:
+        codes: [position, channel], a sample of the input.
+        weight_squares: the sum of squares of the weights that each channel meets.
+        source: the input's quantizer.
+        target: the chip.
+    """
+    if not isinstance(target, AnalogTarget):
+        return 0.0
+    table = torch.from_numpy(pulse_table(target, source.bits, source.signed, None).astype(np.float32))
+    places = torch.tensor(target.conversion_places(source.bits, source.signed), dtype=torch.float32)
+    variances = table.square()[:, codes.nan_to_num(0).long().cpu()] @ weight_squares.cpu()  # [pulse, position]
+    limits = _ADC_RANGES * variances.mean(1).max().sqrt()
+    beyond = limits[:, None, None] / variances.sqrt().clamp(min=1e-30)
+    beyond = beyond.clamp(max=10)
+    density = torch.exp(-beyond.square() / 2) / math.sqrt(2 * math.pi)
+    clamping = 2 * variances * ((1 + beyond.square()) * torch.special.ndtr(-beyond) - beyond * density).clamp(min=0)
+    rounding = (limits / max(map(abs, target.adc.codes))).square() / 12
+    return ((CLIPPING_WEIGHT * clamping.mean(2) + rounding[:, None]) @ places.square()).min().item()
 
 
 def top_cell(layer: Layer, target: AnalogTarget) -> float:

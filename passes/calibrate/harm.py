@@ -1,5 +1,6 @@
 """What each way of mapping a layer would do to the model's output: its measured influence, times the chip's errors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cimc.hardware.target import AnalogTarget, Target, code_range
+from cimc.ir.graph import Batch, Graph
 from cimc.kernels.devices import cell_error
 from cimc.kernels.pulses import pulse_table
 from cimc.ops.adc_error import CLIPPING_WEIGHT, AdcError, adc_error, scatter_of
@@ -15,13 +17,16 @@ from cimc.ops.array_layer import driven_codes
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import rows_of
+from cimc.passes.calibrate.cliffs import cliffs_of
 from cimc.passes.calibrate.error_model import row_copies, squared_places, top_cell
 from cimc.passes.calibrate.influence import SAMPLED_COLUMNS, Influence, sampled_part
 
-_RANGE_STEPS = torch.tensor([1, 0, -1, -2, -3, -5])  # tried around the best range for an ideal ADC, in its bins
+_RANGE_STEPS = torch.tensor(
+    [1, 0, -1, -2, -3, -5, -6, -8, -10]
+)  # tried around the best range for an ideal ADC, in its bins
 _WEIGHT_RANGES = torch.logspace(1, -2, 13, base=2, dtype=torch.float64)  # against the present one
-_GAINS = torch.logspace(-0.5, 2.5, 7, base=2)  # against the one at which the largest partial sum just fits
-_SAMPLED_WEIGHTS = 2**14
+_GAINS = torch.logspace(-1, 2.5, 8, base=2)  # against the one at which a typical column's largest sum just fits
+_OWN_GAINS = 3  # of those, among which a column can choose by widening its range, as `equalize` does
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,14 @@ class LayerHarm:
         self._of_outputs = (own.of_outputs * ranges.double() ** 2).sum()  # for errors in units of the weights' range
         self._of_weights = [(each * ranges.double() ** 2).sum() for each in (own.of_weights, own.of_centred_weights)]
         weights = filters.movedim(1, -1).reshape(layer.columns, -1) / ranges[:, None]
-        sizes = weights.flatten()[:: weights.numel() // _SAMPLED_WEIGHTS | 1].abs()
-        self._cut = CLIPPING_WEIGHT * (sizes - _WEIGHT_RANGES[:, None]).clamp(min=0).square().mean(1)
         groups, rows = sampled_part(layer)
-        by_group = weights.unflatten(0, (layer.window.groups, -1))[list(groups)]
-        stride = -(-by_group.shape[1] * len(groups) // SAMPLED_COLUMNS)
-        self._weights, self._inputs = by_group[:, ::stride, :rows].clamp(-1, 1), torch.cat(own.inputs).transpose(0, 1)
+        importance = (own.of_outputs * ranges.double() ** 2).view(layer.window.groups, -1)[list(groups)] + 1e-100
+        columns = _by_importance(importance, max(1, SAMPLED_COLUMNS // len(groups)))
+        chosen = weights.unflatten(0, (layer.window.groups, -1))[torch.tensor(groups)[:, None], columns]
+        self._shares = (importance.sum(1) / importance.sum() / columns.shape[1]).repeat_interleave(columns.shape[1])
+        cut = (chosen.flatten(0, 1).abs() - _WEIGHT_RANGES[:, None, None]).clamp(min=0).square().mean(2)
+        self._cut = CLIPPING_WEIGHT * cut @ self._shares
+        self._weights, self._inputs = chosen[:, :, :rows].clamp(-1, 1), torch.cat(own.inputs).transpose(0, 1)
         means = torch.zeros(layer.window.groups, layer.rows) if own.means is None else rows_of(layer, own.means)
         self._means = means[list(groups), None, :rows]
         self._adc_error = cache(self._simulated_adc)
@@ -86,7 +93,9 @@ class LayerHarm:
         steps = self.input.ranges[ranges] / code_range(input_bits, self.source.signed)[1]
         copies = mappings.column_copies
         errors = [self._adc_error(input_bits, step, centred) for step in steps.tolist()]
-        adc = torch.stack([error.with_copies(copies).amin(0) for error in errors]).double()
+        counts, which = copies.unique(return_inverse=True)
+        by_column = torch.stack([error.with_copies(counts[:, None, None]) for error in errors]).double()
+        adc = (by_column.unfold(2, _OWN_GAINS, 1).amin(4) @ self._shares).amin(2)[:, which]
         pulses = sum(place**2 for place in target.conversion_places(input_bits, self.source.signed))
         read = (target.noise.read / (target.dac.levels[-1] * mappings.row_copies)) ** 2 * pulses * mappings.row_tiles
         read = read * self._squared_cell_places(mappings) / (2.0 ** (mappings.weight_bits - 1) - 1) ** 2
@@ -101,7 +110,7 @@ class LayerHarm:
         )
 
     def _simulated_adc(self, input_bits: int, step: float, centred: bool) -> AdcError:
-        """The squared error of an output as [gain, 1], in input steps times the weights' range.
+        """The squared error of an output as [gain, column], in input steps times the weights' range.
 
         The top cell stands for the whole weight, and the sampled rows for all of them.
         """
@@ -115,17 +124,28 @@ class LayerHarm:
         scatter = scatter_of(pulses, target, True, row_copies(self.layer, target)) / top_cell(self.layer, target) ** 2
         scatter = scatter.transpose(1, 2).repeat_interleave(self._weights.shape[1], 2) if len(codes) > 1 else scatter.mT
         places = torch.tensor(target.conversion_places(input_bits, signed), dtype=torch.float32)
-        gains = _GAINS * max(map(abs, target.adc.codes)) / sums.abs().max().clamp(min=1e-6)
+        gains = (
+            _GAINS * max(map(abs, target.adc.codes)) / (sums.abs().amax((0, 1)) @ self._shares.float()).clamp(min=1e-6)
+        )
         error = adc_error(sums, scatter, places, gains, target.adc.codes)
-        return AdcError(*(part.mean(1, keepdim=True) * self.layer.rows / self._inputs.shape[2] for part in error))
+        return AdcError(*(part * self.layer.rows / self._inputs.shape[2] for part in error))
 
 
-def harms_of(influence: Influence) -> dict[Quantizer, list[LayerHarm]]:
+def _by_importance(importance: Tensor, count: int) -> Tensor:
+    """[group, count]: columns that each stand for an equal share of their group's importance."""
+    running = importance.cumsum(1)
+    return torch.searchsorted(running, (torch.arange(count) + 0.5) / count * running[:, -1:])
+
+
+def harms_of(graph: Graph, batches: Sequence[Batch]) -> dict[Quantizer, list[LayerHarm]]:
     """For each input quantizer that the output depends on, the harms of the layers that it feeds."""
     found: dict[Quantizer, list[LayerHarm]] = {}
+    influence, cliffs = Influence(graph, batches), cliffs_of(graph, batches)
+    for quantizer, of_input in influence.inputs.items():
+        of_input.cliff = cliffs.get(quantizer, of_input.cliff)
     for layer in influence.layers:
         if layer.source and layer.source in influence.inputs:
-            found.setdefault(layer.source, []).append(LayerHarm(layer, layer.source, influence, influence.graph.target))
+            found.setdefault(layer.source, []).append(LayerHarm(layer, layer.source, influence, graph.target))
     return found
 
 

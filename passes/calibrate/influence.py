@@ -1,25 +1,19 @@
-"""Measures how much an error at each place of a graph harms its output, to first order.
+"""Measures, as `importance` does for the columns, how much errors of inputs and weights harm a graph's output."""
 
-A random gradient goes back from the outputs of the unrounded model. Half the mean square of its product with an error
-is that error's harm, as `analysis.distance` defines it.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from cimc.analysis.distance import random_direction
-from cimc.capture.gradients import gradients_everywhere
-from cimc.ir.graph import Batch, Graph
-from cimc.ir.inspection import Unrounded
-from cimc.ir.model import evaluating
+from cimc.ir.graph import Batch, Graph, samples_in
 from cimc.kernels.patches import patches_of
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import channel_means
+from cimc.passes.calibrate.cliffs import Cliff
+from cimc.passes.calibrate.importance import INPUT_CLIPPING_WEIGHT, Importance, squares_by_channel
 
 PER_OCTAVE = 4  # ranges that can be told apart
 _BELOW, _ABOVE = 20 * PER_OCTAVE, 8 * PER_OCTAVE  # bins on either side of a quantizer's present range
@@ -35,6 +29,8 @@ class InputInfluence:
         self.signed, self.present = quantizer.signed, quantizer.step().item() * quantizer.codes[1]
         self.ranges = self.present * torch.exp2(torch.arange(-_BELOW, _ABOVE + 1).double() / PER_OCTAVE)
         self._power = torch.zeros(len(self.ranges) + 1, dtype=torch.float64)  # Σ g², in each bin
+        self._counts = torch.zeros_like(self._power)
+        self.cliff = Cliff()
         # The harm of clipping at each range, and of rounding to zero all that lies below it.
         self._clipped, self._crushed = torch.zeros(2, len(self.ranges), dtype=torch.float64)
 
@@ -49,6 +45,7 @@ class InputInfluence:
             for values in (outward.square(), outward, outward * sizes)
         )
         self._power += power.sum(0)
+        self._counts += bins.flatten().bincount(minlength=len(self._counts)).cpu()
         below = moment.cumsum(1)[:, :-1]
         above, pull_above = (each.flip(1).cumsum(1).flip(1)[:, 1:] for each in (moment, pull))
         self._clipped += (above - pull_above * self.ranges).square().sum(0)
@@ -61,10 +58,12 @@ class InputInfluence:
         rounding = (running[own] - running[half_step]) * (self.ranges / largest_code) ** 2 / 12
         # Before a normalisation, shrinking all values is harmless to first order. Each one's own error still tells.
         sizes = torch.cat([self.ranges[:1] * 0, self.ranges])  # the least of each bin
-        cut = (sizes - self.ranges[:, None]).clamp(min=0).square() @ self._power
+        beyond = (sizes - self.ranges[:, None]).clamp(min=0)
+        cut = INPUT_CLIPPING_WEIGHT * beyond.square() @ self._power
+        of_cliff = self.cliff.harm_of(sizes, beyond, self._counts)
         lost = (self._power * sizes.square()).cumsum(0)[half_step]
-        together = self._clipped + self._crushed[half_step]
-        return torch.maximum(together, _LEAST_SHARE * (cut + lost)) + rounding
+        together = INPUT_CLIPPING_WEIGHT * self._clipped + self._crushed[half_step]
+        return together.maximum(_LEAST_SHARE * (cut + lost)).maximum(of_cliff) + rounding
 
     @property
     def present_index(self) -> int:
@@ -81,55 +80,47 @@ class LayerInfluence:
     inputs: list[Tensor] = field(default_factory=list)  # [position, group, row]: a sample, of some groups and rows
 
 
-class Influence(Unrounded):
+class Influence(Importance):
     """Of each quantizer's input and of each layer, on a sample of the batches."""
 
     def __init__(self, graph: Graph, batches: Sequence[Batch], most_samples: float = 256) -> None:
-        super().__init__(graph)
         self.inputs: dict[Quantizer, InputInfluence] = {}
         self.layers = {
             layer: LayerInfluence(*torch.zeros(3, layer.columns, dtype=torch.float64))
             for _, layer in graph.calls(Layer)
         }
-        sizes = np.cumsum([len(batch[0]) if batch[0].ndim else 1 for batch in batches])
-        batches = batches[: int(np.searchsorted(sizes, most_samples)) + 1]
+        batches = batches[: int(np.searchsorted(np.cumsum(list(map(samples_in, batches))), most_samples)) + 1]
         self._positions, self._rng = -(-_POSITIONS // len(batches)), np.random.default_rng(0)
-        self._anchor = torch.zeros((), device=graph.device, requires_grad=True)  # every watched value depends on it
-        with evaluating(graph), gradients_everywhere(graph), torch.enable_grad():
-            for batch, share in zip(batches, np.diff(sizes, prepend=0) / sizes[len(batches) - 1], strict=False):
-                self._measure(batch, float(share))
+        super().__init__(graph, batches)
+        for layer, influence in self.layers.items():
+            influence.of_outputs = self.of_outputs[layer]
+            influence.of_weights = self.steadied(layer, influence.of_weights)
+            influence.of_centred_weights = self.steadied(layer, influence.of_centred_weights)
 
-    def _measure(self, batch: Batch, share: float) -> None:
+    def measure(self, batch: Batch, share: float, leaves: Iterable[Tensor] = ()) -> None:
         self._filters = {layer: layer.filters().detach().requires_grad_() for layer in self.layers}
-        self._sums = {
-            layer: self._anchor.new_zeros(layer.columns) for layer in self.layers
-        }  # of the outputs' gradients
+        self._gradient_sums = {layer: self._anchor.new_zeros(layer.columns) for layer in self.layers}
         for influence in self.layers.values():
             influence.of_positions.append([])
-        outputs = [output for output in self.graph.run_nodes([batch], self.visit)[0] if output.requires_grad]
-        if not outputs:
-            return
-        directions = [random_direction(output) * (share / 2) ** 0.5 for output in outputs]
-        torch.autograd.backward(outputs, directions, inputs=[self._anchor, *self._filters.values()])
+        super().measure(batch, share, self._filters.values())
         for layer, filters in self._filters.items():
             if filters.grad is not None:
                 self._add_weights(layer, filters.grad)
 
     def _add_weights(self, layer: Layer, gradient: Tensor) -> None:
         influence = self.layers[layer]
-        influence.of_weights += _by_channel(gradient, 0)
+        influence.of_weights += squares_by_channel(gradient, 0)
         if influence.means is not None:
             groups = layer.window.groups
-            of_means = self._sums[layer].view(groups, -1, 1) * influence.means.view(groups, 1, -1)
+            of_means = self._gradient_sums[layer].view(groups, -1, 1) * influence.means.view(groups, 1, -1)
             centred = gradient - of_means.view(*gradient.shape[:2], *[1] * layer.rank)
-            influence.of_centred_weights += _by_channel(centred, 0)
+            influence.of_centred_weights += squares_by_channel(centred, 0)
 
     def product(self, node: fx.Node, layer: Layer, x: Tensor) -> Tensor:
         influence, result = self.layers[layer], layer.product(x, self._filters[layer], layer.bias)
 
         def note(gradient: Tensor) -> None:
-            influence.of_outputs += _by_channel(gradient, layer.channel_axis)
-            self._sums[layer] += gradient.movedim(layer.channel_axis, -1).reshape(-1, layer.columns).sum(0)
+            self._gradient_sums[layer] += gradient.movedim(layer.channel_axis, -1).reshape(-1, layer.columns).sum(0)
             influence.of_positions[-1].insert(
                 0, gradient.square().sum(layer.channel_axis).flatten().nan_to_num(0, 0).cpu()
             )
@@ -139,7 +130,7 @@ class Influence(Unrounded):
             influence.means = channel_means(layer, [x])
         if sum(map(len, influence.inputs)) < _POSITIONS:
             influence.inputs.append(self._sample(layer, x))
-        return result
+        return self.watched(layer, result)
 
     def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer not in self.inputs:
@@ -160,9 +151,3 @@ def sampled_part(layer: Layer) -> tuple[range, int]:
     """The groups that speak for a layer's partial sums, and how many of their first rows."""
     groups = layer.window.groups
     return range(0, groups, -(-groups // SAMPLED_COLUMNS)), min(layer.rows, _SAMPLED_ROWS)
-
-
-def _by_channel(gradient: Tensor, axis: int) -> Tensor:
-    squares = gradient.square().nan_to_num_(0, 0, 0)
-    others = [other for other in range(squares.ndim) if other != axis % squares.ndim]
-    return (squares.sum(others) if others else squares).double().cpu()

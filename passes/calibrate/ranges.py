@@ -9,7 +9,6 @@ from cimc.analysis.distance import distance_of, float_outputs
 from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.harm import harms_of, present_mapping
-from cimc.passes.calibrate.influence import Influence
 from cimc.pipeline.passes import Context, Pass
 
 _WORTHWHILE = 0.97  # of the harm at the present range
@@ -49,7 +48,7 @@ class Ranges(Pass):
 def _choose_ranges(graph: Graph, batches: list[Batch]) -> float:
     """Returns how much of the ADCs' harm that is estimated to take away."""
     spared = 0.0
-    for quantizer, harms in harms_of(Influence(graph, batches)).items():
+    for quantizer, harms in harms_of(graph, batches).items():
         first, bits = harms[0], quantizer.bits
         ranges = torch.cat([torch.tensor([first.input.present_index]), first.candidate_ranges(bits)])
         of_adcs = torch.cat(

@@ -14,9 +14,10 @@ from cimc.ir.graph import Graph, Stage
 from cimc.ir.inspection import Inspection
 from cimc.kernels.patches import patches_of
 from cimc.ops.adc_error import CLIPPING_WEIGHT
+from cimc.ops.host import BatchNorm
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
-from cimc.passes.calibrate.calibration import channel_means
+from cimc.passes.calibrate.calibration import Statistics, channel_means, correct_norm, norm_statistics
 from cimc.passes.calibrate.equalize import widenings
 from cimc.passes.calibrate.error_model import range_cost
 from cimc.passes.calibrate.influence import Influence, LayerInfluence
@@ -47,18 +48,25 @@ class Reconstruct(Pass):
     needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
     def run(self, graph: Graph, context: Context) -> None:
-        if not context.guessed:
-            _Reconstruction(graph, Influence(graph, context.batches, math.inf)).run(context.batches)
+        if context.guessed:
+            return
+        # With arrays, `fold-gains` corrects BatchNorm, since only then is the ADC there.
+        corrects = any(graph.every(BatchNorm)) and not isinstance(graph.target, AnalogTarget)
+        expected = norm_statistics(context.float_model(), context.batches) if corrects else {}
+        _Reconstruction(graph, Influence(graph, context.batches, math.inf), expected).run(context.batches)
 
     def refit(self, graph: Graph, context: Context) -> None:
         """Weights stay as they are."""
 
 
 class _Reconstruction(Inspection):
-    def __init__(self, graph: Graph, influence: Influence) -> None:
+    def __init__(self, graph: Graph, influence: Influence, expected: Statistics) -> None:
         super().__init__(graph)
-        self.influence = influence
+        self.influence, self.expected = influence, expected
         self.owners = Counter(each for _, each in graph.named_parameters(remove_duplicate=False))
+
+    def norm(self, norm: BatchNorm, inputs: list[Tensor]) -> None:
+        correct_norm(norm, inputs, self.expected.get(self.graph.key_of(norm)))
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         quantizer, influence = layer.weight_quantizer, self.influence.layers[layer]

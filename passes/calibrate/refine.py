@@ -28,8 +28,8 @@ _WORK, _MOST_WORK = 1.2e12, 6e12  # in float multiplications, for a model of _TY
 _TYPICAL_MACS = 4e7
 _LEAST_SAMPLES, _MOST_EPOCHS, _LEAST_STEPS = 128, 8, 20
 _LEAST_HARM = 0.05  # below this, too little is to be won for the time
-_WEIGHT_RATE, _VECTOR_RATE, _STEP_RATE = 0.001, 0.002, 0.003  # each a share of the tensor's size
-_OF_BLOCKS = 3  # the weight of their mean error, against the harm to the output
+_WEIGHT_RATE, _VECTOR_RATE, _STEP_RATE = 0.002, 0.002, 0.001  # each a share of the tensor's size
+_OF_BLOCKS = 15  # the weight of their mean error, against the harm to the output
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Refine(Pass):
             return
         float_graph = context.float_model()
         wanted = float_outputs(float_graph, context.held_out)
-        if (before := distance_of(graph, context.held_out, wanted).harm) < _LEAST_HARM:
+        if (before := distance_of(graph, context.held_out, wanted)).harm < _LEAST_HARM:
             return
         state = {key: tensor.clone() for key, tensor in graph.state_dict().items()}
         optimizer = torch.optim.Adam(_parameter_groups(graph), betas=(0.9, 0.99), eps=1e-12, fused=True)
@@ -65,12 +65,14 @@ class Refine(Pass):
                 schedule.step()
                 graph.zero_grad()
         finite = all(parameter.isfinite().all() for parameter in graph.parameters())
-        after = distance_of(graph, context.held_out, wanted).harm if finite else math.inf
-        if not after < before:
+        after = distance_of(graph, context.held_out, wanted) if finite else before
+        # Harm also falls when only the logits' scale is mended, so the answers must not get worse either.
+        if not (after.harm < before.harm and after.points_lost <= before.points_lost):
+            after = before
             graph.load_state_dict(state)
         elif graph.stage == Stage.FOLDED:
             calibrate_scales(graph, context.batches)
-        context.findings["refine"] = {"steps": steps, "before": before, "after": min(before, after)}
+        context.findings["refine"] = {"steps": steps, "before": before.harm, "after": after.harm}
 
     def refit(self, graph: Graph, context: Context) -> None:
         """Weights stay as they are."""

@@ -1,37 +1,32 @@
 """The `smooth` pass."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from cimc.ir.graph import Batch, Graph, Stage, all_outputs
-from cimc.ir.inspection import Inspection
-from cimc.ir.values import norm_after
+from cimc.hardware.target import Target
+from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
-from cimc.ops.ranges import tensor_range
-from cimc.passes.calibrate.error_model import range_cost
+from cimc.ops.randomness import own_randomness
+from cimc.passes.calibrate.calibration import calibrate_steps
+from cimc.passes.calibrate.cliffs import Cliff, cliffs_of
+from cimc.passes.calibrate.error_model import adc_variance, range_cost
+from cimc.passes.calibrate.importance import INPUT_CLIPPING_WEIGHT, Importance
 from cimc.pipeline.passes import Context, Pass
 
 _STRENGTHS = (0.35, 0.55, 0.8)  # how much of an input channel's size moves into the weights
-_WORTHWHILE = 0.75  # of the estimated squared error
+_RANGES = torch.logspace(0, -5, 9, base=2).tolist()  # against the largest value
+_WORTHWHILE = 0.75  # of the estimated harm
 _NEGLIGIBLE = 0.02**2  # as a share of the output's power; smoothing uses up each channel's headroom for other data
-_SAMPLED_ELEMENTS = 2**18
-_LEAST_POSITIONS = 64
-_HUGE = 4  # a position's largest value, against that of the median position
-_CRUSHED = 0.1  # the rounding error of the other positions, as a share of their size
-
-_State = tuple[bool, dict[str, Tensor]]
+_SAMPLED_ELEMENTS, _LEAST_POSITIONS = 2**17, 64  # of each kind of position
 
 
 @dataclass(frozen=True)
 class Smooth(Pass):
-    """Move outlier channels from a layer's input into its weights, where that lowers its error.
-
-    Where a few positions have huge values that crush all others into a code or two, it also tries clipping those.
+    """Move outlier channels from a layer's input into its weights, where that lowers the harm to the model's output.
 
     before: %q = quantize(%x) i8 step=0.41
     after:  %q = quantize(%x) i8 step=0.062 smoothing=0.125..2
@@ -41,135 +36,134 @@ class Smooth(Pass):
     needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
     def run(self, graph: Graph, context: Context) -> None:
-        smooth(graph, context.batches, context.float_model)
+        if not any(each.factors is not None for each in graph.every(Quantizer)):
+            return
+        were_smoothed = any(quantizer.smoothed for quantizer in graph.every(Quantizer))
+        for quantizer in graph.every(Quantizer):
+            quantizer.smoothed = False
+        with own_randomness(0):
+            found = _Inputs(graph, context.batches)
+        cliffs = cliffs_of(graph, context.batches)
+        for quantizer, sample in found.samples.items():
+            layers = {layer: each for layer, each in found.of_outputs.items() if layer.source is quantizer}
+            if layers and sample.positions >= _LEAST_POSITIONS:
+                sample.cliff = cliffs.get(quantizer, sample.cliff)
+                _choose_factors(quantizer, sample, layers, graph.target)
+        if were_smoothed or any(quantizer.smoothed for quantizer in graph.every(Quantizer)):
+            calibrate_steps(graph, context.batches)
 
     def refit(self, graph: Graph, context: Context) -> None:
         self.run(graph, context)
 
 
-def smooth(graph: Graph, batches: Sequence[Batch], float_model: Callable[[], Graph]) -> None:
-    if not any(each.factors is not None for each in graph.every(Quantizer)):
-        return
-    smoothing = _Smoothing(graph)
-    smoothing.run(batches)
-    if not smoothing.clipped:
-        return
-    # Only the model's output can tell whether the rare huge values matter more than all the others.
-    wanted = all_outputs(float_model(), batches[:1])
-    least = (all_outputs(graph, batches[:1]) - wanted).abs().mean()
-    for ops, states in smoothing.clipped:
-        before = _swap(ops, states)
-        if (error := (all_outputs(graph, batches[:1]) - wanted).abs().mean()) < least:
-            least = error
-        else:
-            _swap(ops, before)
+@dataclass
+class _Sample:
+    """Of a quantizer's input before smoothing: positions drawn at random, and those with the largest values."""
+
+    peaks: Tensor  # of each channel, over all positions
+    squares: Tensor  # their sum, likewise
+    positions: int = 0
+    cliff: Cliff = field(default_factory=Cliff)
+    ordinary: list[Tensor] = field(default_factory=list)  # [value or gradient, position, channel], as are the next
+    huge: list[Tensor] = field(default_factory=list)
+
+    def add(self, x: Tensor, gradient: Tensor, count: int) -> None:
+        """`x` and its gradient are [position, channel]. A drawn gradient grows to speak for those not drawn."""
+        sizes = x.abs()
+        self.peaks, self.squares = self.peaks.maximum(sizes.amax(0)), self.squares + x.square().sum(0)
+        self.positions += len(x)
+        huge, others = sizes.amax(1).argsort(descending=True).tensor_split([min(count, len(x) // 8)])
+        drawn = others[torch.randperm(len(others))[:count]]
+        self.huge.append(torch.stack([x[huge], gradient[huge]]))
+        self.ordinary.append(torch.stack([x[drawn], gradient[drawn] * (len(others) / len(drawn)) ** 0.5]))
 
 
-def _states(quantizers: list[Quantizer]) -> list[_State]:
-    return [(each.smoothed, copy.deepcopy(each.state_dict())) for each in quantizers]
+class _Inputs(Importance):
+    def __init__(self, graph: Graph, batches: Sequence[Batch]) -> None:
+        self.samples: dict[Quantizer, _Sample] = {}
+        self._batches = len(batches)
+        super().__init__(graph, batches)
+
+    def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if (factors := quantizer.factors) is None or not x.numel():
+            return x
+        channels, values, x = len(factors), x.detach(), x + self._anchor
+        count = -(-max(_SAMPLED_ELEMENTS // channels, _LEAST_POSITIONS) // self._batches)
+
+        def note(gradient: Tensor) -> None:
+            rows, gradients = (
+                each.movedim(-factors.ndim, -1).reshape(-1, channels).cpu() for each in (values, gradient)
+            )
+            sample = self.samples.setdefault(quantizer, _Sample(*torch.zeros(2, channels)))
+            sample.add(rows, gradients.nan_to_num(0, 0, 0), count)
+
+        x.register_hook(note)
+        return x
 
 
-def _swap(quantizers: list[Quantizer], states: list[_State]) -> list[_State]:
-    before = _states(quantizers)
-    for quantizer, (smoothed, tensors) in zip(quantizers, states, strict=True):
-        quantizer.smoothed = smoothed
-        quantizer.load_state_dict(tensors)
-    return before
+@torch.no_grad()
+def _choose_factors(quantizer: Quantizer, sample: _Sample, importance: dict[Layer, Tensor], target: Target) -> None:
+    """`importance` has that of the columns of each layer that the quantizer feeds."""
+    harm = _Harm(quantizer, sample, importance, target)
+    candidates = [torch.ones_like(sample.peaks), *_candidates(sample, harm.weight_squares)]
+    harms = list(map(harm.with_factors, candidates))
+    best = harms.index(min(harms))
+    of_whole_input = (harm.powers @ harm.weight_squares).item()
+    quantizer.smoothed = harms[best] < _WORTHWHILE * harms[0] - _NEGLIGIBLE * of_whole_input
+    factors = quantizer.get_buffer("factors")
+    factors.copy_(candidates[best if quantizer.smoothed else 0].view_as(factors))
 
 
-class _Smoothing(Inspection):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self.clipped: list[tuple[list[Quantizer], list[_State]]] = []  # other calibrations that are worth a try
-        self.importance = {}  # of each layer's columns
-        for node, layer in graph.calls(Layer):
-            norm = norm_after(graph, node)
-            self.importance[layer] = norm.affine()[0].detach().float() if norm else torch.ones(layer.columns)
+class _Harm:
+    """Of one input and of the layers that it feeds."""
 
-    def quantizer(self, quantizer: Quantizer, inputs: list[Tensor]) -> None:
-        if quantizer.factors is None:
-            return
-        rows = [each.movedim(-quantizer.factors.ndim, -1).reshape(-1, len(quantizer.factors)) for each in inputs]
-        layers = [layer for layer in self.importance if layer.source is quantizer]
-        if sum(map(len, rows)) < _LEAST_POSITIONS:
-            return
-        self._fit(quantizer, layers, rows, quantizer.smoothed)
-        if ordinary := _crushed(quantizer, rows):
-            ops = [quantizer, *(each.weight_quantizer for each in layers if each.weight_quantizer)]
-            kept = _states(ops)
-            self._fit(quantizer, layers, ordinary, afresh=True)
-            self.clipped.append((ops, _swap(ops, kept)))
+    def __init__(self, quantizer: Quantizer, sample: _Sample, importance: dict[Layer, Tensor], target: Target) -> None:
+        self.quantizer, self.target, self.peaks = quantizer, target, sample.peaks
+        self._cliff = sample.cliff
+        self.powers = sample.squares / sample.positions
+        self._ordinary = sum(each.shape[1] for each in sample.ordinary)
+        self._values, self._gradients = torch.cat([*sample.ordinary, *sample.huge], 1)
+        self._magnitudes: dict[Layer, Tensor] = {}  # [group, column, channel]: the largest over the taps
+        self.weight_squares = torch.zeros_like(sample.peaks)  # summed for each channel
+        for layer, by_column in importance.items():
+            filters = layer.filters().cpu().reshape(layer.columns, layer.filters().shape[1], -1)
+            filters = (filters * by_column.sqrt().float()[:, None, None]).unflatten(0, (layer.window.groups, -1))
+            self._magnitudes[layer] = filters.abs().amax(-1)
+            self.weight_squares += filters.square().sum((1, 3)).flatten()
 
-    def _fit(self, quantizer: Quantizer, layers: list[Layer], rows: list[Tensor], afresh: bool) -> None:
-        """Choose the factors for inputs [position, channel], and the steps too if those change or with `afresh`."""
-        positions = sum(map(len, rows))
-        factors = quantizer.get_buffer("factors")
-        peaks = torch.stack([each.amax(0).maximum(-each.amin(0) * quantizer.signed) for each in rows]).amax(0)
-        # An odd stride does not fall into step with a picture's width.
-        sample = torch.cat([each[:: positions * len(peaks) // _SAMPLED_ELEMENTS | 1] for each in rows])
-        sample = sample if quantizer.signed else sample.clamp(min=0)
-        quantizer.smoothed = False
-        weights = [self._weights(layer) for layer in layers]
-        candidates = [torch.ones_like(peaks), *_candidates(peaks, sample, weights)]
-        errors = [self._error(quantizer, sample * each, layers, weights, each) for each in candidates]
-        best = errors.index(min(errors))
-        power = sum((sample.square().mean(0) * squares).sum().item() for _, squares in weights)
-        quantizer.smoothed = errors[best] < _WORTHWHILE * errors[0] - _NEGLIGIBLE * power
-        if quantizer.smoothed or afresh:
-            factors.copy_(candidates[best * quantizer.smoothed].view_as(factors))
-            quantizer.calibrate([each.unflatten(1, factors.shape) for each in rows])
-            for layer in layers:
-                if layer.weight_quantizer:
-                    layer.weight_quantizer.calibrate([layer.filters()])
+    def with_factors(self, factors: Tensor) -> float:
+        """At the input range that suits them."""
+        x, gradients, squares = self._values * factors, self._gradients / factors, self.weight_squares / factors**2
+        ranges_and_powers = {layer: self._of_weights(layer, factors) for layer in self._magnitudes}
+        huge_sizes = self._values[self._ordinary :].abs().flatten()
+        widest_step, harms = max((self.peaks * factors).max().item(), 1e-30) / self.quantizer.codes[1], []
+        for step in (share * widest_step for share in _RANGES):
+            held = (x / step).clamp_(*self.quantizer.codes)
+            codes = held.round()
+            of_rounding = ((codes - held) * gradients).square_().sum() * step**2
+            cut = held * step - x
+            of_cliff = self._cliff.harm_of(huge_sizes, (cut[self._ordinary :] / factors).flatten())
+            of_clipping = of_cliff.maximum((cut * gradients).sum(1).square().sum() * INPUT_CLIPPING_WEIGHT)
+            of_adc = adc_variance(codes[: self._ordinary], squares, self.quantizer, self.target) * step**2
+            of_cells = sum(
+                ranges * range_cost(layer, self.target, power, step)
+                for layer, (ranges, power) in ranges_and_powers.items()
+            )
+            harms.append((of_rounding + of_clipping).item() + of_adc + of_cells)
+        return min(harms)
 
-    def _weights(self, layer: Layer) -> tuple[Tensor, Tensor]:
-        """The largest magnitude over the taps as [group, column, channel], and the sum of squares for each channel."""
-        filters = layer.filters().reshape(layer.columns, layer.filters().shape[1], -1)
-        filters = (filters * self.importance[layer].to(filters.device)[:, None, None]).unflatten(
-            0, (layer.window.groups, -1)
-        )
-        return filters.abs().amax(-1), filters.square().sum((1, 3)).flatten()
-
-    def _error(
-        self,
-        quantizer: Quantizer,
-        x: Tensor,
-        layers: list[Layer],
-        weights: list[tuple[Tensor, Tensor]],
-        factors: Tensor,
-    ) -> float:
-        """The outputs' squared error, taking every error as independent of the others."""
-        step = max(tensor_range([x], quantizer.codes[1], quantizer.signed).item(), 1e-30) / quantizer.codes[1]
-        rounding = ((x / step).round().clamp(*quantizer.codes) * step - x).square().mean(0)
-        total = 0.0
-        for layer, (magnitudes, squares) in zip(layers, weights, strict=True):
-            groups, _, channels = magnitudes.shape
-            ranges = (magnitudes / factors.view(groups, 1, channels)).amax(2).square().sum(1)
-            power = x.square().mean(0).view(groups, channels).sum(1) * (layer.rows // channels)
-            mean_power = (power * ranges).sum().item() / max(ranges.sum().item(), 1e-30)
-            total += ranges.sum().item() * range_cost(layer, self.graph.target, mean_power, step)
-            total += (rounding * squares / factors.square()).sum().item()
-        return total
+    def _of_weights(self, layer: Layer, factors: Tensor) -> tuple[float, float]:
+        """The sum of its columns' squared ranges, each times its importance; and the input power that they meet."""
+        groups, _, channels = self._magnitudes[layer].shape
+        ranges = (self._magnitudes[layer] / factors.view(groups, 1, channels)).amax(2).square().sum(1)
+        powers = (self.powers * factors**2).view(groups, channels).sum(1) * (layer.rows // channels)
+        return ranges.sum().item(), (powers @ ranges).item() / max(ranges.sum().item(), 1e-30)
 
 
-def _crushed(quantizer: Quantizer, rows: list[Tensor]) -> list[Tensor]:
-    """The ordinary positions, if a range that holds the huge ones leaves them too few codes; else nothing."""
-    if quantizer.bits < 6:  # at these widths, the range of least error already clips
-        return []
-    peaks = [each.amax(1).maximum(-each.amin(1)) for each in rows]
-    every = torch.cat(peaks)
-    limit = _HUGE * every.median()
-    if not 0 < limit < every.max():
-        return []
-    ordinary = [each[sizes <= limit] for each, sizes in zip(rows, peaks, strict=True) if sizes.min() <= limit]
-    steps = quantizer.in_steps(ordinary[0].unflatten(1, quantizer.get_buffer("factors").shape)).clamp(*quantizer.codes)
-    return ordinary if (steps - steps.round()).norm() > _CRUSHED * steps.norm() else []
-
-
-def _candidates(peaks: Tensor, sample: Tensor, weights: list[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+def _candidates(sample: _Sample, weight_squares: Tensor) -> Iterator[Tensor]:
     """Factors on a coarse grid, so that the last digit of a statistic does not change them."""
-    weight_size = _floored(torch.stack([squares for _, squares in weights]).sum(0).sqrt())
-    for input_size in map(_floored, (peaks, sample.square().mean(0).sqrt())):
+    weight_size = _floored(weight_squares.sqrt())
+    for input_size in map(_floored, (sample.peaks, sample.squares.sqrt())):
         for strength in _STRENGTHS:
             octaves = (1 - strength) * weight_size.log2() - strength * input_size.log2()
             yield ((octaves - octaves.median()) * 4).round().div(4).clamp(-12, 12).exp2()

@@ -17,7 +17,6 @@ from cimc.ops.layer import Layer
 from cimc.ops.plan import MOST_COLUMN_COPIES
 from cimc.passes.calibrate.error_model import weight_noise
 from cimc.passes.calibrate.harm import harms_of
-from cimc.passes.calibrate.influence import Influence
 from cimc.passes.plan.choices import Freedom, has_energy, input_widths, table_of
 from cimc.passes.plan.fit import planned_layers
 from cimc.passes.plan.limits import Limits
@@ -68,19 +67,31 @@ class Budget(Pass):
         plain = total_of(groups)
         plain[HARM] = sum(table.plain_harm for group in groups for table in group.tables)
         limits = self._limits(graph, target, plain)
+        # From the cheapest mapping, robust layers can leave their arrays to fragile ones.
+        planned = _chosen(groups)
+        for group in groups:
+            group.start_cheapest()
         if self.limits:
-            for group in groups:
-                group.start_cheapest()
             _check_affordable(graph, groups, limits)
+        path = self._path(graph, groups, plain, limits)
+        if not self.limits:
+            _take(groups, planned)
+            path = min(self._path(graph, groups, plain, limits), path, key=lambda path: path[-1][0])
+        index = len(path) - 1 if self.limits.loss is None else self._within_loss(graph, context, groups, path)
+        _take(groups, path[index][1])
+        _apply(graph, groups, budgeted=bool(self.limits), finished=finished)
+        context.findings["budget"] = _finding(plain, total_of(groups), target)
+
+    def _path(
+        self, graph: Graph, groups: list[Group], plain: np.ndarray, limits: np.ndarray
+    ) -> list[tuple[float, Chosen]]:
+        """The harm and the choices, from the present ones on and after each purchase."""
         path = [(total_of(groups)[HARM], _chosen(groups))]
         for total in self._spending(graph, groups, plain, limits):
             if _shares_arrays(graph) and _arrays(graph, groups) > limits[0]:
                 break
             path.append((total[HARM], _chosen(groups)))
-        index = len(path) - 1 if self.limits.loss is None else self._within_loss(graph, context, groups, path)
-        _take(groups, path[index][1])
-        _apply(graph, groups, budgeted=bool(self.limits), finished=finished)
-        context.findings["budget"] = _finding(plain, total_of(groups), target)
+        return path
 
     def _spending(
         self, graph: Graph, groups: list[Group], plain: np.ndarray, limits: np.ndarray
@@ -101,8 +112,8 @@ class Budget(Pass):
         needs_room = graph.packed and not _shares_arrays(graph)
         copies = (self.copies or self.spare_arrays) and target.array.max_copies != 1 and not needs_room
         return Freedom(
-            narrow=bool(self.limits),
-            widen=not finished,
+            economise=bool(self.limits),
+            rewidth=not finished,
             centre=self.copies and not finished,
             most_copies=most if copies else 1,
         )
@@ -152,7 +163,7 @@ class Budget(Pass):
 def _groups(graph: Graph, context: Context, target: AnalogTarget, freedom: Freedom) -> list[Group]:
     """At their present widths and choices."""
     groups = []
-    by_input = harms_of(Influence(graph, context.batches))
+    by_input = harms_of(graph, context.batches)
     for quantizer, every in context.track(by_input.items(), "measuring harm", len(by_input)):
         if harms := [harm for harm in every if harm.layer.weight_quantizer]:
             widths = input_widths([harm.layer for harm in every], target, freedom)

@@ -1,7 +1,7 @@
 """The ways in which a layer could be mapped, each with its harm and its cost."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from cimc.ops.layer import Layer
 from cimc.passes.calibrate.harm import LayerHarm, Mappings
 
 _WORTH_CENTRING = 0.7  # of the harm
+_LEAST_FREE_BITS = 4  # without a budget, no width falls below this
 _COLUMN_COPIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
@@ -32,8 +33,8 @@ class Choice(NamedTuple):
 class Freedom:
     """What the search may change."""
 
-    narrow: bool  # go below the planned widths and row copies
-    widen: bool
+    economise: bool  # go to any narrower width, fixed ones too, and to fewer row copies
+    rewidth: bool  # widen, and drop an input's last bit or a weight's low cells
     centre: bool
     most_copies: int  # of the columns; 1 also keeps the tiles' height
 
@@ -52,11 +53,6 @@ class Table:
 def input_widths(layers: list[Layer], target: AnalogTarget, freedom: Freedom) -> list[int]:
     """Those that layers with one input can have."""
     widths = [set(_widths(layer, "input_bits", target, freedom)) for layer in layers]
-    widest = target.precision.input_bits.max
-    for layer, own in zip(layers, widths, strict=True):
-        is_free = not layer.pins.input_bits and "input_bits" not in layer.plan.fixed and freedom.widen
-        if is_free and widest in own and widest > LEAST_BITS and _may_centre(layer, target, freedom):
-            own.add(widest - 1)  # which, with the sign of centred codes, is the widest too
     return sorted(set.intersection(*widths))
 
 
@@ -106,12 +102,21 @@ def _present(layer: Layer) -> Choice:
     return Choice(plan.weight_bits or LEAST_BITS, plan.tile_rows, plan.row_copies, plan.column_copies)
 
 
-def _widths(layer: Layer, name: str, target: AnalogTarget, freedom: Freedom) -> range:
-    planned = getattr(layer.plan, name)
-    if getattr(layer.pins, name) or (name in layer.plan.fixed and not freedom.narrow):
-        return range(planned, planned + 1)
-    widest = getattr(target.precision, name).max if freedom.widen else planned
-    return range(LEAST_BITS if freedom.narrow else planned, max(widest, planned) + 1)
+def _widths(layer: Layer, name: str, target: AnalogTarget, freedom: Freedom) -> Sequence[int]:
+    planned, widest = getattr(layer.plan, name), getattr(target.precision, name).max
+    if getattr(layer.pins, name):
+        return [planned]
+    if freedom.economise:
+        return range(LEAST_BITS, max(widest, planned) + 1)
+    if name in layer.plan.fixed or not freedom.rewidth:
+        return [planned]
+    # Narrower can be more precise. The top pulse sets the ADC's error, so it should be a full one, and centred codes
+    # need a bit for their sign. The arrays of a weight's low cells can hold copies, which average that error.
+    if name == "input_bits":
+        narrower = [planned - 1] if planned > _LEAST_FREE_BITS else []
+    else:
+        narrower = [bits for bits in range(_LEAST_FREE_BITS, planned) if target.cells(bits) < target.cells(bits + 1)]
+    return [*narrower, *range(planned, max(widest, planned) + 1)]
 
 
 def _choices(layer: Layer, target: AnalogTarget, freedom: Freedom) -> Iterator[Choice]:
@@ -120,7 +125,7 @@ def _choices(layer: Layer, target: AnalogTarget, freedom: Freedom) -> Iterator[C
     if freedom.most_copies > 1 and not (pins.tile_rows or pins.copies) and first.rows <= layer.rows:
         heights += [rows for rows in (target.array.rows // 2, target.array.rows // 4) if 0 < rows < first.rows]
     row_copies = [present.row_copies]
-    if freedom.narrow and not pins.copies:
+    if freedom.economise and not pins.copies:
         row_copies += [count for count in (1, 2, 4, 8, 16) if count < most_copies(first, target)]
     column_copies = [present.column_copies]
     if not pins.column_copies:
