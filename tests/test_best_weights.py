@@ -70,8 +70,8 @@ def test_a_gain_is_a_clearly_lower_loss_with_a_metric_that_is_no_worse():
 
 
 def test_where_there_is_an_accuracy_a_lower_loss_alone_is_no_gain():
-    def score(loss, accuracies, expected):
-        return Score((loss,) * 4, sum(accuracies) / 4, True, accuracies, expected)
+    def score(loss, accuracies, nearness):
+        return Score((loss,) * 4, sum(accuracies) / 4, True, accuracies, tuple(1 - each for each in nearness))
 
     level, mixed, higher = (0.9,) * 4, (0.95, 0.86, 0.93, 0.88), (0.92, 0.93, 0.91, 0.92)
     start = score(1.0, level, level)

@@ -14,7 +14,11 @@ from cimc.settings import Settings, differences, merged, nested, read_toml, vali
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 
-_DEFAULTS_OF_FORMAT_1 = {"bat": {"gains": "least-error"}, "optimizer": {"gain_rate": 0.001}}
+_DEFAULTS_OF_FORMAT_1 = {
+    "stages": {"qat": 0.1},
+    "bat": {"gains": "least-error", "gradient": "identity", "frozen_norms": 0.5},
+    "optimizer": {"rate": 0.003, "gain_rate": 0.001},
+}
 
 Positive = Annotated[float, Field(strict=True, gt=0)]
 
@@ -23,16 +27,20 @@ class Stages(Settings):
     """How the steps are shared. A stage with no share is skipped."""
 
     float: Share = 0.0
-    qat: Share = 0.1
+    qat: Share | None = None  # None is no share beside BAT, and BAT's usual one where that is skipped
     map: bool = True  # calibrates the gains again before BAT
     bat: Share = 0.9
+
+    def shares(self) -> tuple[Share, Share, Share]:
+        """Of the float stage, of QAT and of BAT."""
+        return self.float, (0.0 if self.bat else 0.9) if self.qat is None else self.qat, self.bat
 
 
 class Optimizer(Settings):
     """Adam, with a short warm-up and then a cosine."""
 
     # As a share of each tensor's root mean square, so that it suits any model. It rises for weights below 4 bits.
-    rate: Positive = 0.003
+    rate: Positive = 0.005
     float_rate: Positive = 0.05  # the same, in the float stage
     step_rate: Share = 0.003  # steps and gains are logarithms, so these two are relative as well
     gain_rate: Share = 0.01
@@ -62,6 +70,7 @@ class Rgr(Settings):
     decay: Fraction = 0.8  # of λ, each epoch
     beta: Annotated[float, Field(strict=True, ge=1, le=3)] = 1.0
     alpha: Annotated[float, Field(strict=True, ge=-1, le=1)] | None = None  # a constant in place of the network
+    form: Literal["residual", "curvature", "threshold"] = "residual"
     probe_every: Count = 100
 
 
@@ -74,7 +83,8 @@ class Kl(Settings):
 class Bat(Settings):
     copies: Count = 1  # above 1, idle arrays of the same chips go to the search, up to this many for each one
     gains: Literal["least-error", "maximum"] | None = None  # None is the rule that the model was compiled with
-    frozen_norms: Fraction = 0.5  # the last share of the stage, in which BatchNorm keeps to its running statistics
+    gradient: Literal["identity", "clamping"] = "clamping"  # whether the backward pass sees where the ADC clamped
+    frozen_norms: Fraction = 0.1  # the last share of the stage, in which BatchNorm keeps to its running statistics
 
 
 class Adapters(Settings):
@@ -106,7 +116,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:
-        if not any(self.stages.model_dump().values()):
+        if not (any(self.stages.shares()) or self.stages.map):
             raise ValueError("every stage is skipped")
         return self
 

@@ -37,12 +37,12 @@ class Run:
     def __init__(self, model: CompiledModel, feed: Feed, objective: Objective, selection: Selection) -> None:
         self.model, self.feed, self.objective, self.selection = model, feed, objective, selection
         self.recipe: Recipe = feed.recipe
-        shares = self.recipe.stages
+        of_float, of_qat, of_bat = self.recipe.stages.shares()
         total = max(1, round(self.recipe.epochs * feed.steps))
-        whole = shares.float + shares.qat + shares.bat
+        whole = of_float + of_qat + of_bat
         self.total = total if whole else 0
-        self.float_end = round(self.total * shares.float / (whole or 1))
-        self.qat_end = round(self.total * (shares.float + shares.qat) / (whole or 1))
+        self.float_end = round(self.total * of_float / (whole or 1))
+        self.qat_end = round(self.total * (of_float + of_qat) / (whole or 1))
         self.progress = Progress()
         reseed(self.recipe.seed, _SETUP)
         if self.float_end:
@@ -50,7 +50,7 @@ class Run:
         if self.recipe.adapters.rank:
             adapters.add_adapters(model, feed.data, self.recipe.adapters.rank, self.recipe.adapters.layers)
         rgr = self.recipe.rgr
-        self.rgr = Redirection(model, rgr.strength, rgr.decay, rgr.beta, rgr.alpha)
+        self.rgr = Redirection(model, rgr.strength, rgr.decay, rgr.beta, rgr.alpha, rgr.form)
         self.optimizer: Optimizer | None = None
         self.schedule: ProgressiveSchedule | None = None
         self.loop: KLLoop | None = None
@@ -103,8 +103,12 @@ class Run:
 
     def _leave_qat(self) -> None:
         ProgressiveSchedule(self.model, 0)
-        # Mapping again would throw away the gains of a model that comes trained.
-        wanted = self.qat_end > self.float_end or not self.model.provenance.trained or not self.total
+        # Mapping again would throw away what the compile, or an earlier run, has fitted to the chip.
+        other_rule = self.recipe.bat.gains and not self.model.provenance.trained
+        after_qat = self.qat_end > self.float_end or (
+            self.graph.stage == Stage.FOLDED and not self.graph.mode.bit_aligned
+        )
+        wanted = after_qat or other_rule or not self.total
         if self.recipe.stages.map and wanted:
             stages.map_to_chip(self.model, self.feed.data, self.recipe.bat.gains)
         stages.end_qat(self.model)
@@ -125,6 +129,7 @@ class Run:
         if recipe.adapters.rank:
             adapters.set_rates(self.optimizer, model.graph, recipe.adapters.rate)
         self.schedule = None
+        model.graph.set_mode(sees_clamping=recipe.bat.gradient == "clamping")
         if stage == "qat":
             stages.start_qat(model, recipe.qat.momentum)
             ramp = round((self.qat_end - self.float_end) * recipe.qat.ramp)

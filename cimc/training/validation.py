@@ -20,6 +20,7 @@ from cimc.training.losses import Objective
 _LEAST_CHIPS = 4  # fewer batches than this are scored more than once
 _FIRST_CHIP = 2**32  # far from the seeds that `cimc eval` uses
 _STANDARD_ERRORS = 2
+_MASKED = -1e4  # stands for a logit of minus infinity
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Score:
     losses: tuple[float, ...]  # the training objective on each chip, for that chip's share of the samples
     metric: float | None  # over all of them; None for a loss of the user's own
     rises: bool  # whether a higher metric is better
-    # Where the metric is accuracy: that of each chip, and the accuracy that the float model expects of its answers.
+    # Where the metric is accuracy: that of each chip, and its divergence from float at the best scale of the logits.
     accuracies: tuple[float, ...] = ()
-    expected_accuracies: tuple[float, ...] = ()
+    divergences: tuple[float, ...] = ()
     unranked: float | None = None  # a metric of the user's that does not say which way is better; it is only shown
 
     @property
@@ -56,7 +57,7 @@ class Score:
         if not self.accuracies:
             return _clearly_above(start.losses, self.losses)
         # The loss is no evidence here: it also falls when the logits' scale is mended, which changes no answer.
-        if self.expected_accuracies and _clearly_above(self.expected_accuracies, start.expected_accuracies):
+        if self.divergences and _clearly_above(start.divergences, self.divergences):
             return True
         return _clearly_above(self.accuracies, start.accuracies)
 
@@ -76,7 +77,7 @@ class _Sums:
     samples: int = 0
     terms: float = 0.0  # of the metric
     count: int = 0  # of those terms
-    expected_hits: float | None = None
+    divergence: float | None = None
 
 
 class Validation:
@@ -116,8 +117,8 @@ class Validation:
         if self.metric.name != "accuracy":
             return Score(losses, metric, self.metric.rises)
         accuracies = tuple(chip.terms / max(chip.count, 1) for chip in chips)
-        expected = tuple(chip.expected_hits / max(chip.count, 1) for chip in chips if chip.expected_hits is not None)
-        return Score(losses, metric, True, accuracies, expected)
+        divergences = tuple(chip.divergence / max(chip.count, 1) for chip in chips if chip.divergence is not None)
+        return Score(losses, metric, True, accuracies, divergences)
 
     def _summed(self, graph: Graph, batches: Sequence[Labelled], tally: Tally | None) -> _Sums:
         # A float model that is itself trained is no yardstick, so such a run is judged by the labels alone.
@@ -139,16 +140,20 @@ class Validation:
             terms, count = self.metric.summed(outputs, labels, teacher or ())
             sums.terms, sums.count = sums.terms + terms.item(), sums.count + count
             if self.metric.name == "accuracy" and teacher and labels is not None:
-                hits = _expected_hits(self.metric.reading, outputs, labels, teacher)
-                sums.expected_hits = (sums.expected_hits or 0.0) + hits
+                divergence = _rescaled_divergence(self.metric.reading, outputs, labels, teacher)
+                sums.divergence = (sums.divergence or 0.0) + divergence
         return sums
 
 
-def _expected_hits(reading: Reading, outputs: Sequence[Tensor], labels: Tensor, teacher: Sequence[Tensor]) -> float:
-    """The sum of the probabilities that the float model gives to the answers in `outputs`.
+def _rescaled_divergence(
+    reading: Reading, outputs: Sequence[Tensor], labels: Tensor, teacher: Sequence[Tensor]
+) -> float:
+    """The summed KL divergence from the float model, once the logits have the size of its own.
 
-    It is less noisy than a count of hits, since an answer that flips between two likely classes costs little.
+    It shows what a count of hits would need thousands of samples for.
     """
-    answers = reading.scores(outputs).argmax(1, keepdim=True)
-    probabilities = reading.scores(teacher).softmax(1).gather(1, answers)[:, 0].cpu()
-    return probabilities[reading.classes(outputs, labels) != IGNORED].double().sum().item()
+    counted = reading.classes(outputs, labels) != IGNORED
+    logits = (reading.scores(side).cpu()[counted].double().clamp(min=_MASKED) for side in (outputs, teacher))
+    ours, theirs = (each - each.mean(1, keepdim=True) for each in logits)
+    ours, theirs = (ours * (theirs.norm() / ours.norm().clamp(min=1e-300))).log_softmax(1), theirs.log_softmax(1)
+    return (theirs.exp() * (theirs - ours)).sum().item()
