@@ -122,3 +122,10 @@ def test_labels_that_do_not_suit_are_refused(end, labels, message):
 def test_a_loss_that_cannot_train_is_refused(loss):
     with pytest.raises(CimcError, match="the loss function returned"):
         cimc.train(compiled(scores), [(X, CLASSES)], loss=loss)
+
+
+def test_without_labels_an_autoencoder_is_scored_by_its_values():
+    data = [torch.randn(8, 64)]
+    for outputs, metric in ((64, "mse"), (63, "agreement")):
+        model = cimc.compile(nn.Linear(64, outputs), "chipA", data=data, copies=False, quick=True)
+        assert cimc.evaluate(model, data, trials=0)["metric"] == metric

@@ -18,6 +18,7 @@ from cimc.training.labels import Reading, Wanted, has_classes, main_output, read
 
 _JUDGED_SAMPLES = 64
 _JUDGED_LABELS = 2**24  # elements
+_LEAST_RECONSTRUCTED = 64  # values a sample; with fewer, a classifier may well have as many classes as features
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> 
         outputs = graph(*(tensor.to(graph.device) for tensor in batch))
     if labels is None:
         index = main_output(outputs)
-        if wanted == "values" or not has_classes(outputs[index]):
+        reconstructs = wanted == "auto" and any(_is_reconstruction(outputs[index], given) for given in batch)
+        if wanted == "values" or reconstructs or not has_classes(outputs[index]):
             return Metric("mse", Reading("values", index), labelled=False)
         return Metric("agreement", Reading("numbers", index), labelled=False)
     reading = read_labels(graph, outputs, labels.cpu(), wanted, every)
@@ -77,3 +79,8 @@ def choose_metric(model: CompiledModel, data: Data, wanted: Wanted = "auto") -> 
     next_token = (tokenizer and tokenizer.next_token) or (record and record.loss == "next-token")
     name = "mse" if reading.kind == "values" else "perplexity" if next_token else "accuracy"
     return Metric(name, reading, labelled=True)
+
+
+def _is_reconstruction(output: Tensor, given: Tensor) -> bool:
+    """Whether an output looks like an autoencoder's."""
+    return given.is_floating_point() and output.shape == given.shape and output.shape[-1] >= _LEAST_RECONSTRUCTED
