@@ -107,3 +107,42 @@ def test_rare_huge_positions_are_clipped_only_where_the_output_gains(matters):
     model = cimc.compile(module, lossless(), data=[x], reconstruct=False)
     assert relative_error(model(x), module(x)) < (0.05 if matters else 0.25)
     assert (layers_of(model)[0].source.step() > 1) == matters
+
+
+class Redundant(nn.Module):
+    """A huge value in either half saturates the first output, so no gradient reaches it, and one half is enough."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+        for layer in (self.left, self.right):
+            nn.init.eye_(layer.weight)
+
+    def forward(self, x):
+        return 20 * torch.tanh((self.left(x[:, :4]) + self.right(x[:, 4:])) / 20)
+
+
+def test_huge_values_that_are_harmless_to_clip_one_by_one_are_not_all_clipped():
+    x = torch.randn(256, 8)
+    x[::16, ::4] = 150
+    model = cimc.compile(Redundant().eval(), "digital", data=[x], smooth=False, reconstruct=False)
+    assert model(x)[::16, 0].min() > 18
+
+
+def test_a_dead_column_does_not_hold_down_the_gain_of_the_others():
+    module, x = nn.Sequential(nn.Linear(128, 8), nn.ReLU(), nn.Linear(8, 8)), torch.rand(512, 128)
+    module[0].bias.data[0], levels = -1000, []
+    for _ in range(2):
+        model = cimc.compile(module, "chipA", data=[x], copies=False, quick=True)
+        levels.append(layers_of(model)[0].tiles()[0].gain(model.graph.target))
+        module[0].weight.data[0] = module[0].weight.abs().max()  # its partial sums dwarf all others
+    assert levels[1] > 0.6 * levels[0]
+
+
+def test_on_digital_batchnorm_makes_up_for_what_rounding_shifts():
+    x = torch.rand(128, 16) ** 3
+    module = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8, momentum=1))
+    module(x)
+    pins = {"*": {"input_bits": 2, "weight_bits": 2}}
+    model = cimc.compile(module.eval(), "digital", data=[x[:60]], layers=pins, quick=True)
+    torch.testing.assert_close(model(x[:60]).mean(0), module(x[:60]).mean(0), atol=1e-3, rtol=0)

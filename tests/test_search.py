@@ -129,3 +129,13 @@ def test_a_final_softmax_changes_neither_the_harm_nor_its_directions():
     )
     squares = torch.stack([(gradient * errors).sum().square() for gradient in gradients])
     assert squares.mean() / 2 == pytest.approx(harm.item(), rel=0.25)
+
+
+def test_the_default_trades_low_cells_for_copies_where_the_adc_matters_more():
+    module, x, target = torch.nn.Linear(256, 256), torch.randn(60, 256), cimc.backends.find_backend("chipB").target
+    coarse = target.model_copy(update={"adc": target.adc.model_copy(update={"bits": 6})})
+    plain, chosen = (cimc.compile(module, coarse, data=[x], copies=each, reconstruct=False) for each in (False, True))
+    (layer,) = cimc.summary(chosen)["layers"]
+    assert (layer["input_bits"], layer["weight_bits"], layer["column_copies"]) == (7, 5, 2)
+    assert cimc.summary(chosen)["arrays"] == cimc.summary(plain)["arrays"]
+    assert (chosen(x) - module(x)).norm() < 0.7 * (plain(x) - module(x)).norm()

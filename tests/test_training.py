@@ -47,7 +47,7 @@ def test_training_wins_accuracy_back_and_stays_exact(task, model, tmp_path, labe
     log = cimc.train(model, data if labelled else [x for x, _ in data], epochs=12, build=tmp_path)
     assert cimc.evaluate(model, unseen)["mean"] > before["mean"] + 0.02 and not model.training
     assert [json.loads(line) for line in (tmp_path / "training" / "log.jsonl").read_text().splitlines()] == log
-    assert [each["stage"] for each in (log[0], log[-1])] == ["qat", "bat"] and log[-1]["val"] > 0.5
+    assert [each["stage"] for each in (log[0], log[-1])] == ["bat", "bat"] and log[-1]["val"] > 0.5
     assert {"kl", "lambda", "adc_levels", "input_bits", "adc_clamp_rate", "input_clamp_rate"} <= log[-1]["layers"][
         0
     ].keys()
@@ -268,6 +268,13 @@ def test_pinned_gains_do_not_train(task, any_weights_gain):
 def test_refusals(task, model, options, message):
     with pytest.raises(CimcError, match=message):
         cimc.train(model, **{"data": task[1]} | options)
+
+
+@pytest.mark.parametrize(
+    ("stages", "shares"), [({}, (0, 0, 0.9)), ({"bat": 0.0}, (0, 0.9, 0)), ({"qat": 0.1}, (0, 0.1, 0.9))]
+)
+def test_qat_runs_where_it_is_asked_for_or_bat_is_skipped(stages, shares):
+    assert find_recipe({"stages": stages}).stages.shares() == shares
 
 
 def test_recipe_files_start_from_a_built_in_one(tmp_path):
