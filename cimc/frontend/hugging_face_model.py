@@ -114,7 +114,7 @@ class CompiledTransformer(CompiledModel):
         given = {name: value for name, value in self.signature.named(args, kwargs).items() if value is not None}
         labels = self._take_labels(given)
         as_tuple = not given.pop("return_dict", True)
-        kept = 0 if self._is_frozen("logits_to_keep") else given.pop("logits_to_keep", 0)
+        kept = 0 if self._was_in_example("logits_to_keep") else given.pop("logits_to_keep", 0)
         cache = self._take_cache(given)
         self._add_defaults(given, labels, cache)
         hooks = decoding_hooks(self, given, cache)
@@ -132,7 +132,7 @@ class CompiledTransformer(CompiledModel):
         output = type(output)(**fields)
         return tuple(output.values()) if as_tuple else output
 
-    def _is_frozen(self, name: str) -> bool:
+    def _was_in_example(self, name: str) -> bool:
         """Whether the example gave an argument, which is then a part of the graph."""
         tree = self.signature.arguments.get(name)
         return bool(tree and (tree.kind != "constant" or tree.value))
@@ -140,7 +140,7 @@ class CompiledTransformer(CompiledModel):
     def _take_labels(self, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments of the loss; none without labels."""
         options = {name: given.pop(name) for name in _LOSS_OPTIONS if name in given}
-        if "labels" in given and self.record.loss is None and not self._is_frozen("labels"):
+        if "labels" in given and self.record.loss is None and not self._was_in_example("labels"):
             raise CimcError(
                 f"{self.record.name} has none of the usual losses, so the compiled model takes no labels",
                 "compute the loss from its outputs, or compile with labels among the example inputs",
@@ -171,16 +171,16 @@ class CompiledTransformer(CompiledModel):
 
     def _add_defaults(self, given: dict[str, Any], labels: Mapping[str, Any], cache: Any) -> None:
         """Inputs that the graph needs, and that a call of the float model may leave out."""
-        if "labels" in labels and self._is_frozen("decoder_input_ids") and "decoder_input_ids" not in given:
+        if "labels" in labels and self._was_in_example("decoder_input_ids") and "decoder_input_ids" not in given:
             given["decoder_input_ids"] = decoder_inputs_for(self, labels["labels"])
         for prefix in ("", "decoder_"):
             if (ids := given.get(f"{prefix}input_ids")) is None:
                 continue
             past = cache.get_seq_length() if cache is not None and prefix == self.record.of_decoder("") else 0
             mask = f"{prefix}attention_mask"
-            if self._is_frozen(mask) or (past and mask in optional_inputs(self.graph)):
+            if self._was_in_example(mask) or (past and mask in optional_inputs(self.graph)):
                 given.setdefault(mask, ids.new_ones(len(ids), past + ids.shape[1]))
-        if self._is_frozen("token_type_ids") and "input_ids" in given:
+        if self._was_in_example("token_type_ids") and "input_ids" in given:
             given.setdefault("token_type_ids", torch.zeros_like(given["input_ids"]))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
