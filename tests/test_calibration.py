@@ -146,3 +146,16 @@ def test_on_digital_batchnorm_makes_up_for_what_rounding_shifts():
     pins = {"*": {"input_bits": 2, "weight_bits": 2}}
     model = cimc.compile(module.eval(), "digital", data=[x[:60]], layers=pins, quick=True)
     torch.testing.assert_close(model(x[:60]).mean(0), module(x[:60]).mean(0), atol=1e-3, rtol=0)
+
+
+def test_a_channel_that_is_huge_at_one_token_gets_a_layer_of_its_own(tmp_path):
+    module, x = nn.Sequential(nn.Linear(384, 8)).eval(), torch.randn(6, 20, 384)
+    x[:, 0, 77] = 3000
+    target = chip("chipB", array={"rows": 16})
+    whole, split = (cimc.compile(module, target, data=[x], copies=each, reconstruct=False) for each in (False, True))
+    assert [layer.rows for layer in layers_of(split)] == [1, 383]
+    assert cimc.summary(split)["arrays"] <= 1.1 * cimc.summary(whole)["arrays"]
+    with cimc.programmed(whole), cimc.programmed(split):
+        errors = [relative_error(model(x)[:, 1:], module(x)[:, 1:]) for model in (whole, split)]
+        assert errors[1] < min(0.1, errors[0] / 5) and relative_error(split(x)[:, 0], module(x)[:, 0]) < 0.02
+    assert_engines_equal(split, tmp_path, x)

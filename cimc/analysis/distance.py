@@ -30,7 +30,7 @@ def _are_tokens(output: Tensor) -> bool:
     return output.ndim == 3 and output.shape[2] >= _VOCABULARY
 
 
-def _are_probabilities(output: Tensor) -> bool:
+def are_probabilities(output: Tensor) -> bool:
     """Whether scores have been through a softmax, with which models from Keras usually end."""
     if not (output.is_floating_point() and are_scores(output)):
         return False
@@ -50,7 +50,7 @@ def harm_between(outputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
 
 
 def _harm(ours: Tensor, theirs: Tensor) -> Tensor:
-    if _are_probabilities(theirs):
+    if are_probabilities(theirs):
         ours, theirs = _logits(ours), _logits(theirs)
     if _are_tokens(theirs):  # unsoftened, or the vocabulary's long tail would take the weight
         return _divergence(ours, theirs, 1.0)
@@ -62,7 +62,7 @@ def _harm(ours: Tensor, theirs: Tensor) -> Tensor:
 def random_direction(output: Tensor) -> Tensor:
     """A gradient for a float output. Its product with a small error has twice that error's harm as its mean square."""
     output = output.detach()
-    if _are_probabilities(output):
+    if are_probabilities(output):
         direction = random_direction(_logits(output))
         return (direction - direction.mean(-1, keepdim=True)) / output.clamp(min=_LEAST_PROBABILITY)
     if _are_tokens(output):  # drawing the answers gives the same covariance, with far fewer random numbers
@@ -125,7 +125,7 @@ def distance_of(graph: Graph, batches: Sequence[Batch], wanted: Sequence[Sequenc
                     power += theirs[counted].square().sum().item()
                 if pairs and are_scores(pairs[0][1]):
                     ours, theirs = pairs[0]
-                    shares = theirs if _are_probabilities(theirs) else theirs.softmax(-1)
+                    shares = theirs if are_probabilities(theirs) else theirs.softmax(-1)
                     answer = ours.argmax(-1, keepdim=True)
                     agreeing += (answer[..., 0] == theirs.argmax(-1)).sum().item()
                     lost += (shares.amax(-1, keepdim=True) - shares.gather(-1, answer)).sum().item()

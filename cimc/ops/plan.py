@@ -36,5 +36,6 @@ class LayerPlan(Settings):
     row_copies: Count | None = None  # at most; None is as many as fit
     column_copies: ColumnCopies = 1  # dithered; those that do not fit side by side go to further arrays
     centred: bool = False  # its arrays get each channel's codes less their mean
+    isolated: bool = False  # it holds another layer's huge channels, and is no part of the plain mapping
     fixed: tuple[str, ...] = ()  # the widths that the search must leave as they are
     budgeted: bool = False  # a budget chose all this, so training may spend no more

@@ -18,9 +18,14 @@ from cimc.ir.inspection import Unrounded
 from cimc.ir.model import evaluating
 from cimc.ops.quantizer import Quantizer
 
-_HUGE = 2.5  # against the ordinary size: the upper quartile of the positions' largest values
+HUGE = 2.5  # against the ordinary size
 _MOST_TRIALS = 12
 _HARMLESS = 0.002
+
+
+def ordinary_size(peaks: Tensor) -> float:
+    """The upper quartile of the positions' largest values."""
+    return peaks.kthvalue(1 + 3 * len(peaks) // 4).values.item()
 
 
 class Cliff(NamedTuple):
@@ -29,7 +34,7 @@ class Cliff(NamedTuple):
 
     def harm_of(self, sizes: Tensor, cuts: Tensor, counts: Tensor | float = 1) -> Tensor:
         """Of taking `cuts[..., value]` off values of these sizes, each of which stands for `counts`."""
-        counts = (sizes > _HUGE * self.ordinary) * counts
+        counts = (sizes > HUGE * self.ordinary) * counts
         tried = ((sizes - self.ordinary).clamp(min=0).square() * counts).sum().clamp(min=1e-30)
         return ((cuts.square() * counts).sum(-1) / tried).square() * self.harm
 
@@ -43,8 +48,8 @@ class _Outliers(Unrounded):
     def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer.factors is not None and x.numel():
             peaks = x.abs().amax(-quantizer.factors.ndim).flatten()
-            ordinary = peaks.kthvalue(1 + 3 * len(peaks) // 4).values.item()
-            if 0 < _HUGE * ordinary < peaks.max():
+            ordinary = ordinary_size(peaks)
+            if 0 < HUGE * ordinary < peaks.max():
                 self.ordinary[quantizer], self.excess[quantizer] = ordinary, peaks.max().item() / ordinary
         return x
 
@@ -56,7 +61,7 @@ class _Clipping(Unrounded):
 
     def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         size = self.ordinary.get(quantizer)
-        return x if size is None else torch.where(x.abs() > _HUGE * size, x.sign() * size, x)
+        return x if size is None else torch.where(x.abs() > HUGE * size, x.sign() * size, x)
 
 
 def cliffs_of(graph: Graph, batches: Sequence[Batch]) -> dict[Quantizer, Cliff]:

@@ -120,7 +120,8 @@ class Budget(Pass):
 
     def _limits(self, graph: Graph, target: AnalogTarget, plain: np.ndarray) -> np.ndarray:
         """On arrays and on energy."""
-        arrays, energy = arrays_needed(planned_layers(graph), target, graph.packed), math.inf
+        layers = [layer for layer in planned_layers(graph) if not layer.plan.isolated]
+        arrays, energy = arrays_needed(layers, target, graph.packed), math.inf
         allowed: float = math.floor(_MORE_ARRAYS * arrays)
         if self.limits.arrays is not None:
             allowed = self.limits.arrays

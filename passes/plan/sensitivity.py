@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cimc.analysis.distance import are_probabilities
 from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
 from cimc.hardware.target import LEAST_BITS, Widths
@@ -135,6 +136,8 @@ def task_loss(outputs: list[Tensor], labels: Tensor | None) -> Tensor | None:
     if labels is not None and labels.is_floating_point() and labels.shape == first.shape:
         return functional.mse_loss(first, labels)
     if first.ndim == 2 and first.shape[1] > 1 and len(outputs) == 1 and first.isfinite().all():
+        if are_probabilities(first):
+            first = first.clamp(min=torch.finfo(first.dtype).tiny).log()
         classes = labels is not None and labels.shape == first.shape[:1] and not labels.is_floating_point()
         if labels is None or not classes or labels.min() < 0 or labels.max() >= first.shape[1]:
             labels = torch.multinomial(first.detach().softmax(1), 1)[:, 0]
