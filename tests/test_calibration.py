@@ -159,3 +159,12 @@ def test_a_channel_that_is_huge_at_one_token_gets_a_layer_of_its_own(tmp_path):
         errors = [relative_error(model(x)[:, 1:], module(x)[:, 1:]) for model in (whole, split)]
         assert errors[1] < min(0.1, errors[0] / 5) and relative_error(split(x)[:, 0], module(x)[:, 0]) < 0.02
     assert_engines_equal(split, tmp_path, x)
+
+
+def test_the_gains_do_not_miss_a_rare_huge_token():
+    module, x = nn.Linear(2, 256, bias=False), torch.randn(8, 500, 2) / 100
+    x[:, 0] = 50
+    model = cimc.compile(module, "chipB", data=[x], copies=False, smooth=False, reconstruct=False)
+    with cimc.programmed(model):
+        error = model(x) - module(x)
+    assert error[:, 0].norm() < 0.02 * module(x)[:, 0].norm() and error[:, 1:].std() < 0.05

@@ -30,19 +30,23 @@ def scatter_of(pulses: Tensor, target: AnalogTarget, dithered: bool, row_copies:
     return pulses.square().sum(-1) * of_cells + (target.noise.read / (target.dac.levels[-1] * row_copies)) ** 2
 
 
-def adc_error(sums: Tensor, scatter: Tensor, places: Tensor, gains: Tensor, codes: tuple[int, int]) -> AdcError:
+def adc_error(
+    sums: Tensor, scatter: Tensor, places: Tensor, gains: Tensor, codes: tuple[int, int], shares: Tensor | None = None
+) -> AdcError:
     """The error for `sums[pulse, position, column]` at each gain, where `scatter` is their variance over copies.
 
     Scatter that spans a code makes the rounding error random. With less, every copy rounds the same way.
+    `shares` weigh the positions, which are otherwise equal.
     """
     shared, own = [], []
+    shares = sums.new_full(sums.shape[1:2], 1 / sums.shape[1]) if shares is None else shares
     for gain in gains.tolist():
         analog = sums * gain
         inside = analog.clamp(*codes)
         sameness = torch.exp(-2 * math.pi**2 * gain**2 * scatter)
         rounding = torch.tensordot(places, inside.round().sub_(inside).mul_(sameness), 1)
         clamping = torch.tensordot(places, inside.sub_(analog), 1)
-        shared.append(rounding.square_().add_(clamping.square_(), alpha=CLIPPING_WEIGHT).mean(0) / gain**2)
-        random = torch.tensordot(places.square(), 1 - sameness.square(), 1).mean(0) / (12 * gain**2)
+        shared.append(shares @ rounding.square_().add_(clamping.square_(), alpha=CLIPPING_WEIGHT) / gain**2)
+        random = shares @ torch.tensordot(places.square(), 1 - sameness.square(), 1) / (12 * gain**2)
         own.append(random.expand_as(shared[-1]))
     return AdcError(torch.stack(shared), torch.stack(own))

@@ -1,8 +1,8 @@
 """Low-rank adapters on the host, beside arrays that stay as they are."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import fx, nn
@@ -10,7 +10,7 @@ from torch import fx, nn
 from cimc.data.batches import Data
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph, first_input
-from cimc.ir.model import CompiledModel, check_compiled, evaluating
+from cimc.ir.model import CompiledModel, check_compiled, evaluating, frozen
 from cimc.ir.rewriter import Rewriter
 from cimc.ir.values import norm_after
 from cimc.ops.adapter import Adapter
@@ -88,17 +88,9 @@ def _add_beside(graph: Graph, node: fx.Node, layer: ArrayLayer, rank: int) -> No
         new.meta = dict(node.meta)
 
 
-@contextmanager
-def only_adapters_training(graph: Graph) -> Iterator[None]:
+def only_adapters_training(graph: Graph) -> AbstractContextManager[None]:
     """Meanwhile, every other parameter is frozen."""
-    others = {parameter for parameter in graph.parameters() if parameter.requires_grad} - set(_parameters(graph))
-    try:
-        for parameter in others:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in others:
-            parameter.requires_grad_(True)
+    return frozen(set(graph.parameters()) - set(_parameters(graph)))
 
 
 def set_rates(optimizer: Optimizer, graph: Graph, rate: float) -> None:

@@ -13,7 +13,7 @@ from cimc.analysis.distance import distance_of, float_outputs, harm_between
 from cimc.capture.gradients import gradients_everywhere
 from cimc.ir.graph import Batch, Graph, Stage, samples_in
 from cimc.ir.inspection import Inspection
-from cimc.ir.model import evaluating
+from cimc.ir.model import evaluating, frozen
 from cimc.ir.values import norm_after, rescale_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
@@ -120,17 +120,11 @@ def _parameter_groups(graph: Graph) -> list[dict[str, Any]]:
 @contextmanager
 def _on_fresh_chips(graph: Graph) -> Iterator[None]:
     """Only the layers are in train mode, so they have new noise at each call, and the gains stay."""
-    latents = [latent for gains in graph.every(Gains) for latent in gains.parameters() if latent.requires_grad]
-    with evaluating(graph), gradients_everywhere(graph), torch.enable_grad():
+    latents = [latent for gains in graph.every(Gains) for latent in gains.parameters()]
+    with evaluating(graph), gradients_everywhere(graph), torch.enable_grad(), frozen(latents):
         for layer in graph.every(Layer):
             layer.train()
-        try:
-            for latent in latents:
-                latent.requires_grad_(False)
-            yield
-        finally:
-            for latent in latents:
-                latent.requires_grad_(True)
+        yield
 
 
 class _Blocks(Inspection):
