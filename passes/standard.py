@@ -20,7 +20,6 @@ from cimc.passes.plan.tile import Tile
 from cimc.passes.rewrite.canonicalize import Canonicalize
 from cimc.passes.rewrite.fake_quant import FakeQuant
 from cimc.passes.rewrite.fold_gains import FoldGains
-from cimc.passes.rewrite.isolate import Isolate
 from cimc.passes.rewrite.lower import Lower
 from cimc.pipeline.passes import Pipeline
 
@@ -54,9 +53,7 @@ def standard_passes(options: PassOptions) -> Pipeline:
     passes = Pipeline([Canonicalize()])
     passes.append(Sensitivity(options.threshold, options.input_bits, options.weight_bits, options.widest_last, rules))
     limits = Limits.parsed(options.budget)
-    if options.smooth and options.copies:
-        passes.append(Isolate())
-    passes += [Fit(options.pack, limits.arrays), FakeQuant(options.quantize_outputs)]
+    passes += [Fit(options.pack, limits.arrays), FakeQuant(options.quantize_outputs, options.smooth and options.copies)]
     if options.smooth:
         passes.append(Smooth())
     passes += [Budget(limits, options.copies), Ranges()]

@@ -69,9 +69,9 @@ def test_linear_and_a_1x1_convolution_agree_with_the_loop_when_the_adc_clamps():
     pins, target = {"*": {"dac_level": 2, "adc_level": 63}}, small_arrays()
     first, second = (
         cimc.compile(module, target, data=[each], layers=pins, copies=False)
-        for module, each in ((linear, x), (conv, x[..., None, None]))
+        for module, each in ((linear, x), (nn.Sequential(conv, nn.Flatten()).eval(), x[..., None, None]))
     )
-    assert torch.equal(first(x), second(x[..., None, None]).flatten(1))
+    assert torch.equal(first(x), second(x[..., None, None]))
     (layer,) = layers_of(first)
     inputs, weights = codes_of(layer, x)
     wanted = loop_mvm(inputs.numpy(), weights.numpy(), target, 8, True, 4, 63, 2)

@@ -14,6 +14,7 @@ from cimc.ops.layer import Layer, Spread
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import calibrate_steps
 from cimc.passes.calibrate.error_model import weight_noise
+from cimc.passes.rewrite.isolate import isolate_outliers
 from cimc.pipeline.passes import Context, Pass
 
 
@@ -29,8 +30,11 @@ class FakeQuant(Pass):
     needs, leaves = Stage.PLANNED, Stage.QUANTIZED
 
     every_output: bool = False  # also round the operands of adds, and the model's outputs
+    isolate: bool = False  # with real data, first give rare huge channels a layer of their own
 
     def run(self, graph: Graph, context: Context) -> None:
+        if self.isolate and not context.guessed:
+            isolate_outliers(graph, context)
         consumers: dict[tuple[fx.Node, object], list[tuple[fx.Node, Layer]]] = {}
         for node, layer in graph.calls(Layer):
             if layer.input_bits:

@@ -1,14 +1,17 @@
-"""The `isolate` pass."""
+"""For `fake-quant`: gives the few input channels that are huge at rare positions a thin layer of their own.
+
+A language model has single channels that reach a thousand times the others at its first token. A range that holds them
+leaves the others no code, clipping them ruins the model, and smoothing only moves them into the weights.
+"""
 
 from collections import Counter
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor, fx
 
 from cimc.hardware.target import AnalogTarget, Target
-from cimc.ir.graph import Graph, Stage, first_input
+from cimc.ir.graph import Graph, first_input
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import arrays_needed
 from cimc.ir.operators import aten
@@ -16,7 +19,7 @@ from cimc.ir.rewriter import Rewriter
 from cimc.ops.layer import Layer
 from cimc.passes.calibrate.cliffs import HUGE, ordinary_size
 from cimc.passes.plan.fit import planned_layers
-from cimc.pipeline.passes import Context, Pass
+from cimc.pipeline.passes import Context
 
 _LEAST_EXCESS = 4  # of the largest value, over the ordinary size
 _LEAST_GAIN = 2  # by which the largest value that stays must be smaller
@@ -24,40 +27,30 @@ _MOST_CHANNELS, _LEAST_ROWS = 8, 128
 _ALLOWANCE = 0.05  # of the model's arrays or, without arrays, of its layers
 
 
-@dataclass(frozen=True)
-class Isolate(Pass):
-    """Give the few input channels that are huge at rare positions a thin layer of their own. Needs real data.
-
-    A language model has single channels that reach a thousand times the others at its first token. A range that holds
-    them leaves the others no code, clipping them ruins the model, and smoothing only moves them into the weights.
-
-    before: %y = linear(%x) weights=[576x1536]
-    after:  %a = linear(%x[1229]) weights=[576x1];  %b = linear(%x[others]) weights=[576x1535];  %y = aten.add(%a, %b)
-    """
-
-    name = "isolate"
-    needs, leaves = Stage.PLANNED, Stage.PLANNED
-
-    def run(self, graph: Graph, context: Context) -> None:
-        allowance = _ALLOWANCE * _cost(planned_layers(graph), graph.target)
-        if context.guessed or allowance < 1:
-            return
-        (outliers := _Outliers(graph)).run(context.batches)
-        nodes, rewriter = {layer: node for node, layer in graph.calls(Layer)}, Rewriter(graph)
-        for layer, (_, huge) in sorted(outliers.found.items(), key=lambda item: -item[1][0]):
-            thin = layer.derived(layer.filters()[:, huge])
-            thin.replan(isolated=True)
-            if (cost := _cost([thin], graph.target)) <= allowance:
-                allowance -= cost
-                node, rest = nodes[layer], layer.derived(layer.filters()[:, ~huge], layer.bias)
-                parts = [
-                    rewriter.call(part, _channels(rewriter, node, chosen), before=node)
-                    for part, chosen in ((thin, huge), (rest, ~huge))
-                ]
-                rewriter.redirect(node, rewriter.call(aten.add.Tensor, *parts, before=node))
-
-    def refit(self, graph: Graph, context: Context) -> None:
-        """The layers stay as they were split."""
+def isolate_outliers(graph: Graph, context: Context) -> None:
+    """Split the linear layers that need it most, in a planned graph."""
+    target, rewriter = graph.target, Rewriter(graph)
+    planned = _cost(planned_layers(graph), target)
+    allowance = _ALLOWANCE * planned
+    if isinstance(target, AnalogTarget) and target.array.most_arrays:
+        allowance = min(allowance, target.array.most_arrays - planned)
+    if allowance < 1:
+        return
+    (outliers := _Outliers(graph)).run(context.batches)
+    nodes = {layer: node for node, layer in graph.calls(Layer)}
+    for layer, (_, huge) in sorted(outliers.found.items(), key=lambda item: -item[1][0]):
+        thin = layer.derived(layer.filters()[:, huge])
+        thin.replan(isolated=True)
+        if (cost := _cost([thin], target)) <= allowance:
+            allowance -= cost
+            node, rest = nodes[layer], layer.derived(layer.filters()[:, ~huge], layer.bias)
+            parts = [
+                rewriter.call(part, _channels(rewriter, node, chosen), before=node)
+                for part, chosen in ((thin, huge), (rest, ~huge))
+            ]
+            rewriter.redirect(node, rewriter.call(aten.add.Tensor, *parts, before=node))
+    graph.prune()
+    graph.annotate(context.example)
 
 
 class _Outliers(Inspection):
