@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -47,3 +48,13 @@ def cli(capsys, tmp_path, monkeypatch):
 def any_weights_gain(monkeypatch):
     """For runs that are too short to gain, and whose weights are to be looked at."""
     monkeypatch.setattr("cimc.training.validation.Score.gains_on", lambda self, start: True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("slow_after"):
+            seen[item.function] += 1
+            if seen[item.function] > mark.args[0]:
+                item.add_marker("slow")

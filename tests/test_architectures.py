@@ -67,6 +67,7 @@ CASES = {
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("Detr", "T5", "Whisper"))) for name in CASES],
 )
+@pytest.mark.slow_after(2)
 def test_every_weight_goes_on_arrays_and_the_engines_agree_at_other_sizes(tmp_path, name):
     config, inputs = CASES[name]
     module = getattr(transformers, name)(config()).eval()

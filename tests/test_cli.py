@@ -149,6 +149,7 @@ def test_a_failing_pass_leaves_its_input_and_a_command(cli, here):
     assert "cim.linear" in out and not Path("build").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result_and_compile_spares_it(cli, here):
     shutil.copytree("b", "unbroken")
     line = "train {} --data test.npz --epochs 12"

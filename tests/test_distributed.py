@@ -58,6 +58,7 @@ def torchrun(*words):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_ranks_that_calibrate_on_different_batches_end_the_same(cli, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     torchrun("script.py", ROOT / "tests")

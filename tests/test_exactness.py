@@ -132,6 +132,7 @@ class Everything(nn.Module):
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize_outputs": True}])
+@pytest.mark.slow_after(1)
 def test_every_integer_op_is_exact_and_close_to_float(tmp_path, options):
     x = torch.randn(32, 3, 10, 10)
     module = settled(Everything(), x)

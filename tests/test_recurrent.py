@@ -35,6 +35,7 @@ def flat(result):
         (nn.RNN, {"nonlinearity": "relu", "bias": False}, 3),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_recurrent_layers_go_on_arrays_at_any_length(tmp_path, kind, options, layers):
     module = Tagger(kind, **options).eval()
     model = cimc.compile(module, lossless(), data=[torch.randn(32, 12, 6)])

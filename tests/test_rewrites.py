@@ -65,6 +65,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow_after(2)
 def test_an_example_survives_every_step(name, cli, tmp_path):
     step, activation, has_acted = EXAMPLES[name]
     module = settled(Net(activation), X)
@@ -220,6 +221,7 @@ def test_a_new_process_finds_an_op_and_a_pass_by_their_entry_points(tmp_path):
         {"layers": {"body": {"tile_rows": 30, "column_copies": 3}}, "digital": "head", "quantize_outputs": True},
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_sweep_replays_the_options_of_the_build(options, tmp_path):
     module = settled(Net(), X)
     cimc.export(cimc.compile(module, "chipA", data=[X], **options), tmp_path)

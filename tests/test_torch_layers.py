@@ -123,6 +123,7 @@ def faults_of(names, seed, target, folder):
 
 
 @pytest.mark.filterwarnings("ignore")  # torch's advice on the options that are drawn
+@pytest.mark.slow
 def test_layers_compile_train_and_export(tmp_path, names, seed, target):
     assert list(faults_of(names, seed, TARGETS[target], tmp_path)) == []
 

@@ -41,6 +41,7 @@ def widths(model):
 
 
 @pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.slow_after(1)
 def test_training_wins_accuracy_back_and_stays_exact(task, model, tmp_path, labelled):
     _, data, unseen = task
     before = cimc.evaluate(model, unseen)
@@ -210,6 +211,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("after", [3, 5, 10, 15, 19])
+@pytest.mark.slow_after(2)
 def test_a_resumed_run_equals_an_unbroken_one(unbroken, tmp_path, monkeypatch, after):
     start, loader, recipe, log, weights = unbroken
     monkeypatch.setattr("cimc.training.checkpointer._CHECKPOINT_SECONDS", 0)
@@ -292,6 +294,7 @@ def test_augmentation_shifts_and_flips():
 
 
 @pytest.mark.parametrize(("bits", "stored"), [(2, 2), (3, 4), (4, 4), (8, 8)])
+@pytest.mark.slow_after(2)
 def test_digital_exports_standard_qdq_with_packed_weights(tmp_path, bits, stored):
     x = torch.randn(64, 3, 8, 8)
     model = cimc.compile(settled(Residual(), x), "digital", data=[x], weight_bits=bits, input_bits=bits)

@@ -139,6 +139,7 @@ def test_a_score_belongs_to_its_weights(cli, build, monkeypatch):
     assert measurements.evaluations(build) == []
 
 
+@pytest.mark.slow
 def test_the_history_grows_but_not_by_a_run_that_was_given_up(cli, build):
     assert cli(*TRAIN)[0] == 0
     first = (build / "training" / "log.jsonl").read_text()
