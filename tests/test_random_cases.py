@@ -14,7 +14,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("cases")), *ONCE_FAILED}))
 
 
-@pytest.mark.slow_after(7)
 def test_the_graph_a_loaded_build_the_runtime_and_onnx_runtime_are_equal(tmp_path, seed):
     torch.manual_seed(seed)
     draw = Draw(seed)
