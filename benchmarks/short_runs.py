@@ -1,4 +1,4 @@
-"""What the comparisons of training methods share: ResNet-20, short runs at equal steps, and held-out images.
+"""For comparisons with other quantizers: ResNet-20, short runs at equal steps, and held-out images.
 
 Defaults are chosen from these comparisons, so they never see the test split. They score the last 5,000 training
 images instead, which are left out of the runs. The float model has learnt those, so each is turned by up to 10° and
