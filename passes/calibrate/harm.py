@@ -48,11 +48,12 @@ class LayerHarm:
         self.input, own = influence.inputs[source], influence.layers[layer]
         filters, quantizer = layer.filters().detach().cpu(), layer.weight_quantizer
         ranges = quantizer.step().detach().cpu() * quantizer.codes[1] if quantizer else torch.ones(layer.columns)
-        self._of_outputs = (own.of_outputs * ranges.double() ** 2).sum()  # for errors in units of the weights' range
+        of_columns = own.of_outputs * ranges.double() ** 2  # for errors in units of the weights' range
+        self._of_outputs = of_columns.sum()
         self._of_weights = [(each * ranges.double() ** 2).sum() for each in (own.of_weights, own.of_centred_weights)]
         weights = filters.movedim(1, -1).reshape(layer.columns, -1) / ranges[:, None]
         groups, rows = sampled_part(layer)
-        importance = (own.of_outputs * ranges.double() ** 2).view(layer.window.groups, -1)[list(groups)] + 1e-100
+        importance = of_columns.view(layer.window.groups, -1)[list(groups)] + 1e-100
         columns = _by_importance(importance, max(1, SAMPLED_COLUMNS // len(groups)))
         chosen = weights.unflatten(0, (layer.window.groups, -1))[torch.tensor(groups)[:, None], columns]
         self._shares = (importance.sum(1) / importance.sum() / columns.shape[1]).repeat_interleave(columns.shape[1])

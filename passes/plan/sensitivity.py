@@ -94,13 +94,10 @@ class Sensitivity(Pass):
     def _width(self, widths: Widths, ratio: float, widest: bool, pinned: int | str | None) -> int | None:
         if pinned:
             return pinned if isinstance(pinned, int) else None
-        return (
-            widths.max
-            if widest
-            else widths.high
-            if ratio >= (1 if self.threshold is None else self.threshold)
-            else widths.low
-        )
+        if widest:
+            return widths.max
+        threshold = 1 if self.threshold is None else self.threshold
+        return widths.high if ratio >= threshold else widths.low
 
 
 @torch.enable_grad()
