@@ -38,6 +38,12 @@ CASES = {
         lambda: transformers.ViTConfig(image_size=16, patch_size=8, **ENCODER),
         lambda count, _: {"pixel_values": torch.randn(count, 3, 16, 16)},
     ),
+    "SwinForImageClassification": (
+        lambda: transformers.SwinConfig(
+            image_size=16, patch_size=2, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4
+        ),
+        lambda count, _: {"pixel_values": torch.randn(count, 3, 16, 16)},
+    ),
     "DistilBertForSequenceClassification": (
         lambda: transformers.DistilBertConfig(dim=16, n_layers=1, n_heads=2, hidden_dim=24, **TOKENS),
         text,
@@ -65,7 +71,10 @@ CASES = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("Detr", "T5", "Whisper"))) for name in CASES],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("Detr", "Swin", "T5", "Whisper")))
+        for name in CASES
+    ],
 )
 @pytest.mark.slow_after(2)
 def test_every_weight_goes_on_arrays_and_the_engines_agree_at_other_sizes(tmp_path, name):

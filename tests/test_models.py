@@ -219,6 +219,20 @@ def test_a_branch_on_size_never_gives_the_other_branch_silently():
         long(x[:, :4])
 
 
+def test_a_pinned_axis_is_traced_as_a_number_in_both_modes():
+    lengths = []
+
+    def forward(self, x):
+        x = self.first(x if x.shape[1] % 2 else -x)
+        lengths.append(x.shape[1])
+        return self.second(x.reshape(x.shape[0], x.shape[1] // 2, -1))
+
+    module, x = Call(forward, first=nn.Linear(3, 2), second=nn.Linear(4, 2)), torch.randn(4, 6, 3)
+    model = cimc.compile(module, "chipA", x, stop_after="canonicalize")
+    assert model.signature.inputs[0].pattern() == "[?,6,3]" and {type(length) for length in lengths} == {int}
+    assert len(layers_of(model)) == 2 and torch.equal(model(x[:3]), module(x[:3]))
+
+
 Pair = collections.namedtuple("Pair", "low high")
 
 

@@ -17,6 +17,7 @@ from cimc.capture import modes
 from cimc.capture.autograd import AutogradRecorder
 from cimc.capture.branches import Branches, own_line
 from cimc.capture.functional import IN_PARTS, tidy
+from cimc.capture.guards import Axes, AxesPinned, PinWatch
 from cimc.capture.stand_ins import stand_ins
 from cimc.errors import CimcError, first_line
 from cimc.ir.signature import Tree
@@ -57,6 +58,7 @@ class Program:
     """The program returns the model's outputs, and then the condition of each branch."""
 
     exported: ExportedProgram
+    free: Axes  # those that the trace began with as symbols
     result: Tree
     branches: list[tuple[str, bool]]  # the place of each, and the way that was traced
     lost_gradients: list[tuple[str, str]]  # a cause and a hint for each thing that the gradients lack
@@ -69,6 +71,7 @@ class _Findings:
 
     autograd: AutogradRecorder
     branches: Branches | None
+    training: bool
     result: Tree | None = None
     drew_outside_torch: bool = False
 
@@ -83,7 +86,8 @@ class _Recorded(nn.Module):
         findings.autograd.lost.clear()
         branches = findings.branches.traced if findings.branches else []
         branches.clear()
-        with findings.autograd.recording(), findings.branches or nullcontext():
+        watch = nullcontext() if findings.training else PinWatch(tensors)
+        with findings.autograd.recording(), findings.branches or nullcontext(), watch:
             findings.result, outputs = self.run(*tensors)
             outputs = [findings.autograd.as_read(output) for output in outputs]
         findings.drew_outside_torch = _random_states() != before
@@ -96,18 +100,27 @@ def _random_states() -> tuple[object, ...]:
 
 
 def eval_program(call: FlatCall, example: Sequence[Tensor]) -> Program:
-    return _program(call.eval(), example, None)
+    """It starts with every axis free, and starts again without those that the model pins."""
+    free = [[axis for axis, size in enumerate(tensor.shape) if size > 1] for tensor in example]
+    while True:
+        try:
+            return _program(call.eval(), example, free, None)
+        except AxesPinned as pinned:
+            free = pinned.free
 
 
-def training_program(call: FlatCall, example: Sequence[Tensor]) -> Program:
-    """Unlike eval mode, which is deployed, train mode may branch on values: the compiled model checks the way."""
+def training_program(call: FlatCall, example: Sequence[Tensor], free: Axes) -> Program:
+    """Unlike eval mode, which is deployed, train mode may branch on values: the compiled model checks the way.
+
+    `free` is that of eval mode's program, so that what the two modes share comes out as the same nodes.
+    """
     try:
-        return _program(call.train(), example, None)
+        return _program(call.train(), example, free, None)
     except CimcError:
         branches = _branches_taken(call, example)
         if not branches.ways:
             raise
-        return _program(call, example, branches)
+        return _program(call, example, free, branches)
 
 
 @torch.no_grad()
@@ -125,23 +138,22 @@ def _branches_taken(call: FlatCall, example: Sequence[Tensor]) -> Branches:
     return branches
 
 
-def _program(call: FlatCall, example: Sequence[Tensor], branches: Branches | None) -> Program:
-    findings = _Findings(AutogradRecorder(trace_backward=True), branches)
+def _program(call: FlatCall, example: Sequence[Tensor], free: Axes, branches: Branches | None) -> Program:
+    findings = _Findings(AutogradRecorder(trace_backward=True), branches, call.training)
     try:
-        exported = _exported(_Recorded(call, findings), example)
+        exported = _exported(_Recorded(call, findings), example, free)
     except CimcError:
         if not findings.autograd.functions:
             raise
-        findings = _Findings(AutogradRecorder(trace_backward=False), branches)
-        exported = _exported(_Recorded(call, findings), example)
+        findings = _Findings(AutogradRecorder(trace_backward=False), branches, call.training)
+        exported = _exported(_Recorded(call, findings), example, free)
     modes.mark(exported.graph, call.training)
     result: Tree = findings.result  # type: ignore[assignment]
     taken = [(place, way) for place, way, _ in branches.traced] if branches else []
-    return Program(exported, result, taken, findings.autograd.lost, findings.drew_outside_torch)
+    return Program(exported, free, result, taken, findings.autograd.lost, findings.drew_outside_torch)
 
 
-def _exported(module: nn.Module, example: Sequence[Tensor]) -> ExportedProgram:
-    free = [[axis for axis, size in enumerate(tensor.shape) if size > 1] for tensor in example]
+def _exported(module: nn.Module, example: Sequence[Tensor], free: Axes) -> ExportedProgram:
     try:
         with quiet_tracing():
             program = traced(module, example, free)

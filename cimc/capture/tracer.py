@@ -81,11 +81,11 @@ def capture(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], t
 
 def _traced(call: FlatCall, example: list[Tensor], signature: Signature, target: Target) -> Capture:
     """Both modes of a call. The signature gains what tracing finds out."""
-    program = eval_program(call, example).exported
-    signature = signature.model_copy(update={"inputs": input_specs(program, call.names(), example)})
-    graph = graph_from(program, target)
+    program = eval_program(call, example)
+    signature = signature.model_copy(update={"inputs": input_specs(program.exported, call.names(), example)})
+    graph = graph_from(program.exported, target)
     notes = settle_chance(graph)
-    training_result = add_train_mode(graph, signature, call, example, notes)
+    training_result = add_train_mode(graph, signature, call, example, program.free, notes)
     mark_stops(graph)
     return Capture(graph, signature.model_copy(update={"training_result": training_result}), tuple(example), notes)
 

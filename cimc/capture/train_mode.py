@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from cimc.capture.constants import ancestors, is_random
 from cimc.capture.conversion import graph_from
 from cimc.capture.gradients import fix_parts_without_gradient, put_on_output, refuse_training, takes_gradient
-from cimc.capture.guards import input_specs
+from cimc.capture.guards import Axes, input_specs
 from cimc.capture.merging import Merge
 from cimc.capture.programs import FlatCall, Program, training_program
 from cimc.errors import CimcError
@@ -20,11 +20,11 @@ from cimc.ops.training_paths import TrainingBranch, TrainingSize
 
 
 def add_train_mode(
-    graph: Graph, signature: Signature, call: FlatCall, example: list[Tensor], notes: list[str]
+    graph: Graph, signature: Signature, call: FlatCall, example: list[Tensor], free: Axes, notes: list[str]
 ) -> Tree | None:
     """Merge train mode into `graph`, and return the structure of its output where that is not eval mode's."""
     try:
-        program = training_program(call, example)
+        program = training_program(call, example, free)
         specs = input_specs(program.exported, [spec.name for spec in signature.inputs], example)
         training = graph_from(program.exported, graph.target)
         _refuse_chance(program, training)

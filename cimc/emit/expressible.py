@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from cimc.emit.onnx_host import OPSET
+from cimc.emit.onnx_host import in_onnx
 from cimc.emit.substitutes import has_substitute
 from cimc.errors import CimcError
 from cimc.ir.graph import Batch, Graph
@@ -72,5 +73,5 @@ def check_expressible(graph: Graph, example: Batch) -> None:
 def _try(module: _OneOperator) -> None:
     tensors = tuple(module.values[source].detach().clone() for source in module.sources)
     with quiet_tracing():
-        converted: Any = torch.onnx.export(torch.export.export(module, tensors), opset_version=OPSET, verbose=False)
-    open_session(converted.model_proto)
+        converted = in_onnx(torch.export.export(module, tensors))
+    open_session(ir.to_proto(converted))

@@ -1,12 +1,18 @@
 """The host's operators through torch's ONNX exporter, with an opaque node for each of cimc's own."""
 
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
 from cimc.emit.builder import Builder
 from cimc.emit.substitutes import for_export
@@ -91,7 +97,7 @@ def _converted(model: CompiledModel) -> ir.Model:
     try:
         with quiet_tracing(), torch.no_grad():
             program = traced(_Host(for_export(model.graph)), example, [spec.free for spec in specs])
-            converted: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+            host = in_onnx(program)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -100,11 +106,27 @@ def _converted(model: CompiledModel) -> ir.Model:
             f"ONNX cannot express the model: {first_line(cause)}",
             "compute that part with other operators, or outside the compiled model",
         ) from error
-    host: ir.Model = converted.model
     host.producer_name, host.producer_version = "cimc", None
     _name_ends(host.graph, [*(spec.name for spec in specs), *model.signature.output_names()])
     _drop_notes(host)
     return host
+
+
+def in_onnx(program: ExportedProgram) -> ir.Model:
+    """What torch's exporter makes of a program."""
+    with ExitStack() as stack:
+        # At every export, onnxscript parses the source of all its operators again, which takes half a second.
+        with suppress(ImportError, AttributeError):  # a torch that asks for them elsewhere is only slower
+            library = importlib.import_module("torch.onnx._internal._lazy_import").onnxscript_apis
+            operators = _once(library.get_torchlib_ops)
+            stack.enter_context(patch.object(library, "get_torchlib_ops", lambda: operators))
+        converted: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+    return converted.model
+
+
+@cache
+def _once(function: Callable[[], Any]) -> Any:
+    return function()
 
 
 def _drop_notes(host: ir.Model) -> None:

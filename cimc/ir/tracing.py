@@ -1,5 +1,6 @@
 """The setting in which torch traces a model, for capture and for ONNX export."""
 
+import gc
 import io
 import logging
 import warnings
@@ -9,6 +10,7 @@ from contextlib import contextmanager, redirect_stderr
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx import config as fx_config
 
 
 @contextmanager
@@ -19,11 +21,28 @@ def quiet_tracing() -> Iterator[None]:
     torch.backends.mha.set_fastpath_enabled(False)
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()), _without_overhead():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
         logging.disable(silenced)
+
+
+@contextmanager
+def _without_overhead() -> Iterator[None]:
+    """Spare a trace the stack of each node, which cimc drops, and the garbage collector's sweeps.
+
+    A trace makes millions of small objects and no real tensors, and each sweep visits all that torch has imported.
+    """
+    collecting, without_stacks = gc.isenabled(), getattr(fx_config, "do_not_emit_stack_traces", False)
+    gc.disable()
+    fx_config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = without_stacks
+        if collecting:
+            gc.enable()
 
 
 def traced(module: nn.Module, example: Sequence[Tensor], free: Sequence[Collection[int]]) -> ExportedProgram:
