@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cimc.ops.base import Op
+from cimc.ops.write_watch import mark_of, watch
 
 Result = TypeVar("Result")
 
@@ -21,7 +22,7 @@ _compared: ContextVar[set["Memo"] | None] = ContextVar("compared", default=None)
 def unchanging() -> Iterator[None]:
     """A promise that no op changes meanwhile, so that each memo compares its sources only once.
 
-    Comparing a large layer's weights takes longer than its product with one token.
+    On a GPU, and for weights that have other views, comparing takes longer than the product with one token.
     """
     token = _compared.set(set())
     try:
@@ -30,11 +31,32 @@ def unchanging() -> Iterator[None]:
         _compared.reset(token)
 
 
+class _Snapshot:
+    """Knows whether a large tensor still has the values that it has now.
+
+    Where torch can vouch that nothing has written to it, that takes neither time nor memory. Else it takes a copy.
+    """
+
+    def __init__(self, tensor: Tensor, in_use: bool) -> None:
+        """`in_use` says that others have been taking its address, perhaps only to read, and so may do that again."""
+        self._mark = watch(tensor)
+        self._copy = tensor.detach().clone() if in_use or self._mark is None else None
+
+    def matches(self, tensor: Tensor) -> bool:
+        if self._mark is not None and self._mark is mark_of(tensor):
+            self._copy = None
+            return True
+        if self._copy is None or not _equal(self._copy, tensor.detach()):
+            return False
+        self._mark = watch(tensor)
+        return True
+
+
 class Memo(Generic[Result]):
-    """It compares values, since parameters change in ways that torch does not count, such as through `.data`."""
+    """It goes by values, since parameters change in ways that torch does not count, such as through `.data`."""
 
     def __init__(self) -> None:
-        self._kept: tuple[list[Any], list[Tensor], Result] | None = None
+        self._kept: tuple[list[Any], list[_Snapshot], Result] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()  # a copy starts empty: packed cells hold addresses
@@ -47,9 +69,11 @@ class Memo(Generic[Result]):
             compared.add(self)
         settings, tensors = list[Any](), list[Tensor]()
         _unfold(sources, settings, tensors)
-        if not (self._kept and self._kept[0] == settings and all(map(_equal, self._kept[1], tensors))):
+        same_settings = self._kept is not None and self._kept[0] == settings
+        if not (self._kept and same_settings and all(map(_Snapshot.matches, self._kept[1], tensors))):
             self._kept = None  # the old result can be large
-            self._kept = settings, [each.clone() for each in tensors], make()
+            result = make()  # first, as it takes the tensors' addresses
+            self._kept = settings, [_Snapshot(tensor, in_use=same_settings) for tensor in tensors], result
         return self._kept[2]
 
 
@@ -62,8 +86,8 @@ def _unfold(values: Iterable[Any], settings: list[Any], tensors: list[Tensor]) -
         elif value.is_cpu and value.numel() <= _SMALL:
             settings.append(value.detach().numpy().tobytes())
         else:
-            settings.append(value.device)
-            tensors.append(value.detach())
+            settings.append((value.device, value.dtype, value.shape, value.stride(), value.storage_offset()))
+            tensors.append(value)
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
