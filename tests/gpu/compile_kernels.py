@@ -1,4 +1,4 @@
-"""Compiles for an H100 each kind of launch that the stand-in device recorded, and checks the machine code."""
+"""Compiles for an A100 and an H100 each kind of launch that the stand-in device recorded, and checks the machine code."""
 
 import pickle
 import sys
@@ -9,6 +9,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cimc.ops.accelerator import kernel_named
+
+# What one program may use, by compute capability. Ampere's figure is that of its smaller cards.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 
 seen = set()
 for name, kinds, constants in pickle.loads(Path(sys.argv[1]).read_bytes()):
@@ -21,9 +24,13 @@ for name, kinds, constants in pickle.loads(Path(sys.argv[1]).read_bytes()):
     signature = dict(zip(kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(kinds) if kind.startswith("*")}
     source = ASTSource(kernel, signature, constants, aligned)
-    text = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
-    if name == "product":
-        assert ".s32.s8.s8" in text and "fma.rn.f32" not in text, variant
-    if name in ("quantize", "encode"):
-        assert "div.rn.f32" in text and "div.full" not in text, variant
+    for capability, shared_bytes in SHARED_MEMORY.items():
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        text = compiled.asm["ptx"]
+        assert f".target sm_{capability}" in text and compiled.asm["cubin"], (variant, capability)
+        assert compiled.metadata.shared <= shared_bytes, (variant, capability)
+        if name == "product":
+            assert ".s32.s8.s8" in text and "fma.rn.f32" not in text, (variant, capability)
+        if name in ("quantize", "encode"):
+            assert "div.rn.f32" in text and "div.full" not in text, (variant, capability)
 print(*sorted({each[0] for each in seen}))
