@@ -17,6 +17,9 @@ import torch
 from torch import nn
 
 import cimc
+from cimc.benchmark.cases import LAYERS
+from cimc.kernels import native
+from cimc.kernels.library import current_path
 
 NET = """
 from torch import nn
@@ -212,9 +215,21 @@ def test_calibrating_each_chip_takes_off_its_offsets(cli):
     assert "runtime engine" in cli("eval", "b", "--data", "data.npz", "--calibrate-chip", "--engine", "torch")[2]
 
 
-def test_bench_checks_and_times_every_contestant(cli):
-    times = answer(cli, "bench --cases depthwise --repeats 1")["seconds"]["depthwise"]
-    assert {"cimc", "float", "floor", "torch loop", "onnx"} <= times.keys() and min(times.values()) > 0
+def test_bench_checks_and_times_every_contestant(cli, monkeypatch):
+    monkeypatch.setitem(LAYERS, "depthwise", (LAYERS["depthwise"][0], (2, 96, 6, 6)))
+    found = answer(cli, "bench --cases depthwise --repeats 1")
+    times = found["seconds"]["depthwise"]
+    assert {"cimc", "cimc, default mapping", "float", "floor", "torch loop", "onnx"} <= times.keys()
+    assert min(times.values()) > 0 and found["reads"]["depthwise"] >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(current_path() == "portable", reason="the C kernel was not built")
+def test_bench_refuses_a_kernel_that_gives_other_bits(cli, monkeypatch):
+    rescaled = native.rescaled
+    monkeypatch.setattr(native, "rescaled", lambda *arguments: rescaled(*arguments) + 1)
+    status, _, error = cli("bench", "--cases", "single")
+    assert status == 2 and "the kernel on cpu and NumPy differ" in error
 
 
 def test_a_size_that_a_free_axis_cannot_take_is_refused_by_every_engine(cli):

@@ -2,49 +2,59 @@
 
 import copy
 import importlib.util
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cimc.api import builds, engines
+from cimc.api import builds
+from cimc.benchmark.floor import fastest_product, session_of
 from cimc.benchmark.torch_loop import torch_loop
 from cimc.errors import CimcError
 from cimc.ir.model import CompiledModel
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.devices import narrow_gradients
 from cimc.ops.execution import Chip
+from cimc.runtime.onnx_file import read_model
 
 Work = Callable[[], Any]
 
 
+class Mappings(NamedTuple):
+    """One model, compiled twice. The peers have nothing like column copies, so they are compared with `plain`."""
+
+    plain: CompiledModel
+    default: CompiledModel
+
+
 @torch.no_grad()
-def forwards(model: CompiledModel, module: nn.Module, x: Tensor, folder: Path) -> dict[str, Work]:
-    layer = next(model.graph.every(ArrayLayer), None)
-    if layer is None:
-        raise CimcError(f"{model.graph.target.name} has no arrays", "give an analog target")
+def forwards(mappings: Mappings, module: nn.Module, x: Tensor, folder: Path) -> dict[str, Work]:
+    """The forward pass of a lone layer. The torch loop and model.onnx must first give the kernel's bits."""
+    model = mappings.plain
+    layer = next(model.graph.every(ArrayLayer))
     loop, arrays = torch_loop(layer, x), layer.arrays()
-    if not torch.equal(layer.accumulated(layer.source(x)).movedim(layer.channel_axis, -1).flatten(0, -2), loop()):
+    looped = loop()
+    if not torch.equal(layer.accumulated(layer.source(x)).movedim(layer.channel_axis, -1).flatten(0, -2), looped):
         raise CimcError("the kernel and the torch loop differ", "this is a fault in cimc: please report it")
     builds.export(model, folder)
-    with engines.engine(model, "onnx", folder) as in_onnx:
-        if not torch.equal(in_onnx((x,))[0], model(x).cpu()):
-            raise CimcError("the kernel and model.onnx differ", "this is a fault in cimc: please report it")
-    # On a GPU, torch._int_mm takes more than 16 rows and multiples of 8.
-    rows, columns = (-(-size // 8) * 8 for size in (layer.rows, layer.columns))
-    left = torch.ones(max(len(loop()), 17 * x.is_cuda), rows, dtype=torch.int8, device=x.device)
-    right = torch.ones(columns, rows, dtype=torch.int8, device=x.device).T
+    session, feed = session_of(read_model(folder)), {model.signature.inputs[0].name: x.cpu().contiguous().numpy()}
+    if not np.array_equal(session.run(None, feed)[0], model(x).cpu().numpy()):
+        raise CimcError("the kernel and model.onnx differ", "this is a fault in cimc: please report it")
+    int8_product = fastest_product(len(looped), layer.rows, layer.columns, x.device)
     products = len(arrays.places) * (arrays.tiles[-1].cell + 1)
     works: dict[str, Work] = {
         "cimc": lambda: model(x),
         "cimc, noisy": _on_a_chip(model, x),
+        "cimc, default mapping": lambda: mappings.default(x),
         "float": lambda: module(x),
-        "floor": lambda: [torch._int_mm(left, right).shape for _ in range(products)],
+        "floor": lambda: deque((int8_product() for _ in range(products)), maxlen=0),
         "torch loop": loop,
-        "onnx": lambda: in_onnx((x,)),
+        "onnx": lambda: session.run(None, feed),
     }
     if layer.window.groups == 1 and (rival := _in_aihwkit(module, model)):
         works["aihwkit-lightning"] = lambda: rival(x)
@@ -57,8 +67,9 @@ def _on_a_chip(model: CompiledModel, x: Tensor) -> Work:
     return torch.no_grad()(lambda: twin(x))
 
 
-def steps(model: CompiledModel, module: nn.Module, x: Tensor) -> dict[str, Work]:
+def steps(mappings: Mappings, module: nn.Module, x: Tensor) -> dict[str, Work]:
     """Forward, backward and an SGD update. `cimc` narrows its gradients' products where `cimc train` would."""
+    model = mappings.plain
     x = x.requires_grad_(x.ndim == 2)  # a lone layer stands for one inside a network
 
     def step(original: nn.Module, narrow: bool = False) -> Work:
@@ -77,6 +88,7 @@ def steps(model: CompiledModel, module: nn.Module, x: Tensor) -> dict[str, Work]
     works = {
         "cimc": step(model, True),
         "cimc, float32": step(model),
+        "cimc, default mapping": step(mappings.default, True),
         "float": step(module),
         "float, autocast": step(module, True),
     }
@@ -84,6 +96,7 @@ def steps(model: CompiledModel, module: nn.Module, x: Tensor) -> dict[str, Work]
         works["aihwkit-lightning"] = step(rival)
     return works | {
         "cimc, noisy inference": _on_a_chip(model, x),
+        "the same, default mapping": _on_a_chip(mappings.default, x),
         "float inference": torch.no_grad()(lambda: module(x)),
     }
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _marks: WeakKeyDictionary[torch.UntypedStorage, object] = WeakKeyDictionary()
-_HOLDERS = 2  # of a storage that has one tensor: that, and the storage's own Python object
+_ALONE = 2, 1  # the holders of a lone tensor's storage, and of the tensor; each has a Python object among them
 
 
 def mark_of(tensor: Tensor) -> object | None:
@@ -27,8 +27,8 @@ def watch(tensor: Tensor) -> object | None:
         return mark
     storage = tensor.untyped_storage()
     # Another holder may be a NumPy array, which has the address already.
-    alone = torch._C._storage_Use_Count(storage._cdata) == _HOLDERS and tensor._use_count() == 1
-    if not alone or storage.is_shared():
+    holders = torch._C._storage_Use_Count(storage._cdata), tensor._use_count()  # type: ignore[attr-defined]
+    if holders != _ALONE or storage.is_shared():
         return None
     try:
         with torch.no_grad():

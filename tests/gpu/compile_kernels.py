@@ -1,4 +1,4 @@
-"""Compiles for an A100 and an H100 each kind of launch that the stand-in device recorded, and checks the machine code."""
+"""Compiles for an A100 and an H100 each kind of launch that the stand-in device recorded, and checks the code."""
 
 import pickle
 import sys
