@@ -156,7 +156,7 @@ def call_node(target):
     ],
 )
 def test_an_edited_build_is_refused(build, name, change, message):
-    edit(build / name, change)
+    edit(build / name, lambda record: (record.pop("crc32", None), change(record)))
     with pytest.raises(CimcError, match=message):
         (cimc.load if name == "graph.json" else cimc.runtime.load)(build)
 

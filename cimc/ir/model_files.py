@@ -39,12 +39,13 @@ def read_model_files(folder: Path) -> CompiledModel:
             tensors[name] = {key: each.clone() for key, each in load(content).items()}
             sums[name] = zlib.crc32(content)
     with reading(folder / "graph.json"):
+        if record.get("crc32") not in (None, _checksum(record)):
+            raise ValueError("its checksum is wrong")
         for name in (each for each in sums if sums[each] != record[each]["crc32"]):
             raise CimcError(
                 f"{folder / name}.safetensors is damaged, or belongs to another build", "restore the folder from a copy"
             )
         target = target_from(record["target"], str(folder / "graph.json"))
-        whole = record.get("crc32") in (None, _checksum(record))
         if record["format"] == 1:
             upgrade_build(record, tensors, target)
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
@@ -53,8 +54,6 @@ def read_model_files(folder: Path) -> CompiledModel:
         ends = len(graph.fx.find_nodes(op="placeholder")), len(graph.fx.output_node().args[0])  # type: ignore[arg-type]
         if ends != (len(signature.inputs), len(signature.output_names())):
             raise ValueError("the graph does not have the inputs and outputs of its signature")
-        if not whole:
-            raise ValueError("its checksum is wrong")
     return CompiledModel(graph, reference, signature, provenance)
 
 
