@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from cimc.backends.base import Backend
 from cimc.backends.digital import DigitalBackend
-from cimc.backends.error_tables import read_error_table
+from cimc.backends.target_files import changed_target, with_measured_tables
 from cimc.errors import CimcError, CimcWarning, first_line, suggest
-from cimc.hardware.target import AnalogTarget, Target, target_from
-from cimc.kernels.devices import device_model
-from cimc.settings import merged, read_toml
+from cimc.hardware.target import AnalogTarget, Target
+from cimc.settings import read_toml
 
 if TYPE_CHECKING:
     from cimc.ir.model import CompiledModel
@@ -79,28 +78,13 @@ def read_target(path: Path) -> Target:
     return _from_file(path).target
 
 
-def laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A target's values with some changed. A new device model replaces the base's account of programming errors.
-
-    Programming noise that `changes` give beside the model still comes on top of it.
-    """
-    device = changes.get("device")
-    if isinstance(device, dict) and "model" in device and "device" in base:
-        if device["model"] != base["device"]["model"]:
-            base = merged(base, {"device": {"table": [], "parameters": []}})
-        if device["model"] != "ideal":
-            base = merged(base, {"noise": {"programming": 0.0}})
-    return merged(base, changes)
+def with_changes(base: Target | None, changes: dict[str, Any], source: str) -> Target:
+    """The target that a file with these tables, and with that base, describes."""
+    return changed_target(base, changes, source, lambda name: _named(name).target)
 
 
 def _from_file(path: Path) -> Backend:
-    values = {"name": path.stem} | read_toml(path)
-    if isinstance(device := values.get("device"), dict) and isinstance(device.get("table"), str):
-        device |= {"model": device.get("model", "table"), "table": read_error_table(path.parent / device["table"])}
+    values = with_measured_tables({"name": path.stem, "description": ""} | read_toml(path), path.parent)
     base = _named(str(values.pop("base"))) if "base" in values else None
-    target = target_from(
-        laid_over(base.target.model_dump(mode="json", exclude={"description"}), values) if base else values, str(path)
-    )
-    if isinstance(target, AnalogTarget):
-        device_model(target.device.model)
+    target = with_changes(base.target if base else None, values, str(path))
     return replace(base, target=target) if base else find_backend(target)

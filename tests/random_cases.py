@@ -6,6 +6,7 @@ from support import ENCODINGS, chip, settled
 from torch import nn
 
 from cimc import CimcError
+from cimc.backends.registry import with_changes
 
 
 class Draw:
@@ -42,7 +43,7 @@ def random_target(draw):
         try:
             return _any_target(draw)
         except CimcError as error:
-            assert "overflow" in error.message
+            assert "overflow" in error.message or "no room" in error.message
 
 
 def _any_target(draw):
@@ -76,6 +77,33 @@ def _any_target(draw):
         rescale={"multiplier_bits": draw(8, 24), "value_bits": draw.among(24, 24, 16, 12)},
         encoding=encoding,
     )
+
+
+def random_constraints(draw, target):
+    """The target with some of the constraints of real chips, and pins that use them."""
+    for _ in range(20):
+        plain = target.encoding.cells == "differential" and target.encoding.conversion == "each-pulse"
+        bits = draw(2, 4)
+        changes = {
+            "array": {"active_rows": draw(3, 30) if draw.chance(0.4) else None},
+            "cell": {"side_by_side": draw.chance(0.4)},
+            "adc": {"columns": draw(1, 4), "gain_per": draw.among("tile", "pulse", "column") if plain else "tile"},
+        }
+        if draw.chance(0.3):
+            thresholds = np.cumsum(draw.rng.uniform(1.5, 6, 2**bits - 1))
+            changes["adc"] |= {
+                "bits": bits,
+                "thresholds": (thresholds - thresholds.mean() * target.adc.signed).tolist(),
+            }
+        kinds = {"fine": {"cell": {"bits": draw(1, 4)}, "array": {"rows": draw(9, 70), "per_chip": 3}}}
+        try:
+            changed = with_changes(target, changes | {"kinds": kinds}, "test")
+        except CimcError as error:
+            assert "overflow" in error.message or "no room" in error.message
+            continue
+        choices = {"array_kind": "fine"}, {"weight_bits": 1}, {"input_bits": 1}, {"replicas": 3}, {"placed": "array"}
+        return changed, {"layers": {"*": draw.among(*choices), "0": draw.among(*choices)}}
+    return target, {}
 
 
 def random_network(draw):

@@ -1,6 +1,8 @@
 """Targets, small models, and the arithmetic as plain loops."""
 
 import itertools
+import runpy
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +47,16 @@ def lossless(**changes):
     return small_arrays(**merged(exact, changes))
 
 
-def loop_tile(x, w, target, input_bits, signed, weight_bits, cell, dac_level, adc_level, copies=1):
+def loop_conversion(analog, adc):
+    if adc.thresholds:
+        return adc.results()[sum(analog >= np.float32(threshold) for threshold in adc.thresholds)]
+    least = -(2 ** (adc.bits - 1)) if adc.signed else 0
+    return max(least, min(round(float(analog)), least + 2**adc.bits - 1))
+
+
+def loop_tile(x, w, target, input_bits, signed, weight_bits, cell, dac_level, adc_level, copies=1, pulse_levels=()):
     """One accumulator, from lists of Python integers."""
+    input_bits, weight_bits = max(input_bits, 1 + signed), max(weight_bits, 2)  # ±1 need a sign and a magnitude
     d, c, encoding, gain = target.dac.bits, target.cell.bits, target.encoding, adc_level / target.adc.divisor
     lift = 2 ** (weight_bits - 1) if encoding.cells == "offset" else 0
     cells = [(abs(weight + lift) >> cell * c & 2**c - 1) * (1 if weight + lift > 0 else -1) for weight in w]
@@ -66,18 +76,21 @@ def loop_tile(x, w, target, input_bits, signed, weight_bits, cell, dac_level, ad
         }
     if encoding.conversion == "once":
         sums = {1: sum(place * p for place, p in sums.items())}
-    least = -(2 ** (target.adc.bits - 1)) if target.adc.signed else 0
-    acc = sum(
-        place * max(least, min(round(float(np.float32(p * copies) * np.float32(gain))), least + 2**target.adc.bits - 1))
-        for place, p in sums.items()
-    )
+    acc = 0
+    for pulse, (place, p) in enumerate(sums.items()):
+        level = pulse_levels[pulse] if pulse_levels else adc_level
+        weight = int(Fraction(16 * place * adc_level, level) + Fraction(1, 2)) if pulse_levels else place
+        acc += weight * loop_conversion(np.float32(p * copies) * np.float32(level / target.adc.divisor), target.adc)
     zero = lift >> cell * c & 2**c - 1
     return (acc - round(float(np.float32(sum(x)) * np.float32(zero * dac_level * gain)))) * 2 ** (cell * c)
 
 
 def loop_mvm(x, w, target, input_bits, signed, weight_bits, adc_level, dac_level):
-    cells = -(-(weight_bits - (target.encoding.cells != "offset")) // target.cell.bits)
+    cells = -(-(max(weight_bits, 2) - (target.encoding.cells != "offset")) // target.cell.bits)
     tiles = np.array_split(np.arange(x.shape[1]), -(-x.shape[1] // target.array.rows))
+    tiles = [
+        part for rows in tiles for part in np.array_split(rows, -(-len(rows) // (target.array.active_rows or 2**16)))
+    ]
     acc, widths = np.zeros((len(x), len(w)), np.int64), (input_bits, signed, weight_bits)
     for m, n, rows, cell in itertools.product(range(len(x)), range(len(w)), tiles, range(cells)):
         acc[m, n] += loop_tile(x[m, rows].tolist(), w[n, rows].tolist(), target, *widths, cell, dac_level, adc_level)
@@ -102,6 +115,11 @@ def engine_outputs(model, folder, *inputs):
             "runtime": cimc.runtime.load(folder).compute(named),
             "onnx": onnxruntime.InferenceSession(folder / "model.onnx").run(None, named),
         }
+
+
+def interpreted(folder, *inputs):
+    """The outputs of the example that reads nothing but the program."""
+    return runpy.run_path(ROOT / "examples" / "interpreter.py")["Interpreter"](folder).run(*inputs)
 
 
 def assert_engines_equal(model, folder, *batches):

@@ -46,7 +46,7 @@ def on_arm(arm_program, monkeypatch):
     def run(arrays, patches, noise, threads, **fields):
         packed = native._pack(arrays, patches.offsets)
         inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
-        fields = packed.fields | inputs | {"seed": noise.seed, "read_step": noise.step, "threads": 1} | fields
+        fields = packed.fields | inputs | native._of_noise(noise, packed) | {"threads": 1} | fields
         memory, offsets, pointers = bytearray(512), {}, []
 
         def store(array):
@@ -58,10 +58,10 @@ def on_arm(arm_program, monkeypatch):
         for buffer in packed.buffers:
             store(buffer)
         tiles = fields["tiles"] = fields["tiles"].copy()
-        for name in tiles.dtype.names[:7]:
+        for name in tiles.dtype.names[:9]:
             tiles[name] = [offsets[each] for each in tiles[name].tolist()]
         pointers += [
-            store(tiles) + index * tiles.itemsize + 8 * field for index in range(len(tiles)) for field in range(7)
+            store(tiles) + index * tiles.itemsize + 8 * field for index in range(len(tiles)) for field in range(9)
         ]
         pointers += [
             getattr(native._Job, name).offset for name, value in fields.items() if isinstance(value, np.ndarray)

@@ -84,7 +84,8 @@ def test_wide_pulses_do_not_saturate(kernel_path, dac_bits):
         ([[1.0]], [[1]], {}, "float32"),
         ([[1, 2]], [[1]], {}, r"x is \[1, 2\]"),
         ([[1]], [[1]], {"adc_level": 64}, "no adc_level 64"),
-        ([[1]], [[1]], {"weight_bits": 1}, "cannot have 1 bits"),
+        ([[1]], [[1]], {"weight_bits": 0}, "cannot have 0 bits"),
+        ([[1]], [[0]], {"weight_bits": 1}, "one signed bit are ±1"),
         ([[1]], [[1]], {"target": "digital"}, "no arrays"),
         ([[1]], [[1]], {"target": "chipB", "input_bits": 16, "weight_bits": 16}, "overflow"),
     ],
@@ -109,10 +110,16 @@ def noisy_convolution(**changes):
 
 
 @pytest.mark.parametrize(
-    "device", [{}, {"model": "pcm", "age": "1d", "ir_drop": 1e-3, "adc_gain": 0.1, "adc_offset": 0.5}]
+    "changes",
+    [
+        {},
+        {"device": {"model": "pcm", "age": "1d", "ir_drop": 1e-3, "adc_gain": 0.1, "adc_offset": 0.5}},
+        {"noise": {"short_term": 0.1}, "adc": {"bits": 2, "thresholds": [-4.5, 0.0, 2.25]}},
+        {"noise": {"short_term": 0.1}, "device": {"ir_drop": 1e-3}},
+    ],
 )
-def test_noisy_results_do_not_depend_on_path_or_threads(device):
-    noise, results = ReadNoise(4.0, 2**50 + 3), []
+def test_noisy_results_do_not_depend_on_path_or_threads(changes):
+    noise, results = ReadNoise(4.0, 2**50 + 3, 0.3 if "noise" in changes else 0.0), []
     factors = noisy_convolution()[2]
     rescale = IntegerRescale(
         (factors * 2000 - 1000).astype(np.int32), np.arange(70) * 999, np.arange(70) % 20 - 3, -9999, 9999
@@ -120,7 +127,7 @@ def test_noisy_results_do_not_depend_on_path_or_threads(device):
     for path in available_paths():
         for threads in (1, 3):
             with using_path(path):
-                arrays, patches, _ = noisy_convolution(device=device)
+                arrays, patches, _ = noisy_convolution(**changes)
                 probed = product.probed(arrays, patches.sample(np.array([5, 77, 5])), noise, threads, drop_limited=True)
                 clamped = np.zeros((len(patches.bases), 70), np.float32)
                 weighted = product.weighted(arrays, patches, factors, noise, threads, clamped)

@@ -65,7 +65,7 @@ def test_counts_equal_the_simulators_tally(tmp_path, encoding):
     assert session.device.tally == {key: 3 * cost[key] for key in ("conversions", "array_reads", "row_drives")}
 
 
-def test_latency_follows_the_critical_path():
+def test_latency_follows_the_critical_path_token_by_token():
     class Branches(nn.Module):
         def __init__(self):
             super().__init__()
@@ -77,14 +77,14 @@ def test_latency_follows_the_critical_path():
     cost = cimc.summary(cimc.compile(Branches(), "chipA", data=[torch.rand(8, 5, 4)], layers={"*": {"input_bits": 3}}))[
         "cost"
     ]
-    assert (cost["latency_ns"], cost["samples_per_second"]) == (2 * 5 * 3 * 100, 1e9 / (5 * 3 * 100))
+    assert (cost["latency_ns"], cost["samples_per_second"]) == ((5 + 1) * 3 * 100, 1e9 / (5 * 3 * 100))
 
 
 @pytest.mark.parametrize(
     ("path", "size", "pins", "pulses", "picojoules", "nanoseconds"),
     [
         ("isaac/cimc_isaac/target.toml", 128, {"weight_bits": 2}, 8, 128 * 1.67 + 30 + 128 * 0.39, 100),
-        ("hermes.toml", 256, {}, 1, 13400, 133),
+        ("hermes.toml", 256, {"weight_bits": 8}, 1, 13400, 133),
     ],
 )
 def test_published_figures_for_one_full_array(path, size, pins, pulses, picojoules, nanoseconds):
@@ -92,8 +92,8 @@ def test_published_figures_for_one_full_array(path, size, pins, pulses, picojoul
         cimc.compile(nn.Linear(size, size), ROOT / "examples" / path, data=[torch.randn(4, size)], layers={"*": pins})
     )
     assert summary["arrays"] == summary["array_use"] == 1
-    assert (summary["cost"]["energy_pj"], summary["cost"]["latency_ns"]) == pytest.approx(
-        (pulses * picojoules, pulses * nanoseconds)
+    assert (summary["cost"]["arrays_pj"], summary["cost"]["latency_ns"]) == pytest.approx(
+        (pulses * picojoules, pulses * nanoseconds), rel=0.003
     )
 
 

@@ -294,7 +294,8 @@ def test_a_tile_map_that_no_rule_derives_is_stored_and_exact(tmp_path):
         ({"tiles": UNEVEN.tiles[:1]}, "each copy of each block once"),
         ({"tiles": (MappedTile(0, row_copies=10), MappedTile(1))}, "600 × 12 cells does not fit"),
         ({"tiles": (MappedTile(0, column_copies=2), MappedTile(1, column_copies=2))}, "column copies of its weights"),
-        ({"tiles": (*UNEVEN.tiles, MappedTile(0, replica=1), MappedTile(1, replica=1))}, "which no engine runs"),
+        ({"tiles": (*UNEVEN.tiles, MappedTile(0, replica=2), MappedTile(1, replica=2))}, "numbered from 0"),
+        ({"tiles": (MappedTile(0, positions=(1, 2)), MappedTile(1, positions=(1, 2)))}, "whole kernels in one tile"),
     ],
 )
 def test_a_wrong_tile_map_is_refused(changes, message):

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
+from cimc.hardware.target import Adc
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.inspection import Unrounded
 from cimc.ir.values import layer_in, norm_after
@@ -69,7 +71,8 @@ def _layer(graph: Graph, node: fx.Node, layer: Layer, filters: Tensor, inputs: l
     ids = rng.permutation(len(floats.bases))[: max(64, _SAMPLED_OUTPUTS // layer.columns)]
     rows = rounded = torch.from_numpy(floats.sample(ids).matrix(slice(None), slice(None)))
     if layer.source:
-        rounded = (rows / layer.source.step().item()).round().clamp(*layer.source.codes) * layer.source.step().item()
+        codes = patches_of(layer.source.codes_of(x).movedim(layer.channel_axis, -1).cpu().numpy(), layer.window)
+        rounded = torch.from_numpy(codes.sample(ids).matrix(slice(None), slice(None))) * layer.source.step().item()
 
     def times(inputs: Tensor, weights: Tensor) -> np.ndarray:
         matrix = weights.movedim(1, -1).reshape(layer.window.groups, -1, layer.rows).cpu()
@@ -117,22 +120,32 @@ def _on_chip(layer: ArrayLayer, arrays: Arrays, sample: Patches, rng: np.random.
     """The layer with an ADC that never clamps, with the real one, and with noise too."""
     target = arrays.target
     units = layer.units(arrays.tiles).astype(np.float32)
-    endless = target.model_copy(update={"adc": target.adc.model_copy(update={"bits": 24, "signed": True})})
+    endless = target.model_copy(update={"adc": _endless(target.adc)})
     chips = (
         (replace(arrays, target=endless), product.QUIET),
         (arrays, product.QUIET),
-        (programmed(arrays, layer.rows, rng), ReadNoise.drawn(target.noise.read, rng)),
+        (programmed(arrays, layer.rows, rng), ReadNoise.drawn(target, rng)),
     )
     share = layer.share_of_zero_points()
     offset = 0 if share is None else share.float().cpu().numpy()
     return [product.weighted(chip, sample, units, noise, torch.get_num_threads()) + offset for chip, noise in chips]
 
 
+def _endless(adc: Adc) -> Adc:
+    """With the same codes, and further ones on either side."""
+    if not adc.thresholds:
+        return adc.model_copy(update={"bits": 24, "signed": True})
+    low, *_, high = results = adc.results()
+    beyond = [round((high - low) * (1.05**step - 1)) + step for step in range(1, 60)]
+    below, above = [low - each for each in reversed(beyond)], [high + each for each in beyond]
+    edges = [[(one + other) / 2 for one, other in pairwise(side)] for side in ([*below, low], [high, *above])]
+    thresholds = *edges[0], *adc.thresholds, *edges[1]
+    return adc.model_copy(update={"thresholds": thresholds, "values": (*below, *results, *above)})
+
+
 def _histogram(arrays: Arrays, sample: Patches) -> list[float]:
     few = sample.ids[: max(8, _SAMPLED_OUTPUTS // (arrays.columns * arrays.parts))] if sample.ids is not None else ()
     sample = replace(sample, bases=sample.bases[: len(few)], ids=None)
     sums = product.probed(arrays, sample, product.QUIET, torch.get_num_threads())[0]
-    adc = arrays.target.adc
-    for tile in arrays.tiles:
-        sums[:, :, tile.part, tile.column_slice] *= tile.adc_level / adc.divisor / max(map(abs, adc.codes))
+    sums *= arrays.gains() / max(map(abs, arrays.target.adc.codes))
     return (np.histogram(sums.clip(SUM_EDGES[0], SUM_EDGES[-1]), SUM_EDGES)[0] / sums.size).round(5).tolist()

@@ -1,14 +1,16 @@
 """What was compiled, as plain data."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from cimc.analysis.costs import estimate
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph, Stage
-from cimc.ir.mapping import arrays_of, placement
+from cimc.ir.mapping import arrays_in, arrays_of, placement
 from cimc.ir.model import CompiledModel
 from cimc.ir.operators import base_name
+from cimc.kernels.tile_map import TileMap
 from cimc.ops.adapter import Adapter
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
@@ -21,18 +23,22 @@ def summary(model: CompiledModel) -> dict[str, Any]:
     graph, provenance = model.graph, model.provenance
     analog = graph.target if isinstance(graph.target, AnalogTarget) else None
     places = placement(graph)
-    costs, total = estimate(graph, places) if graph.stage >= Stage.TILED else ({}, {})
-    layers: list[dict[str, Any]] = [_layer(layer) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)]
+    found = estimate(graph, places) if graph.stage >= Stage.TILED else None
+    costs, total = (found.by_node, found.total) if found else ({}, {})
+    layers: list[dict[str, Any]] = [
+        _layer(layer, places.get(layer)) | {"cost": costs.get(node)} for node, layer in graph.calls(Layer)
+    ]
     adapters: list[dict[str, Any]] = [
         {"name": each.name, "rank": len(each.down), "weights": each.down.numel() + each.up.numel(), "macs": each.macs}
         for _, each in graph.calls(Adapter)
     ]
-    arrays = len({array for tile_map in places.values() for array in arrays_of(tile_map)})
+    arrays = arrays_in(places)
     return {
         "model": provenance.name,
         "target": graph.target.name,
         "calibration": provenance.calibration,
         "trained": provenance.trained,
+        "per_chip": provenance.per_chip,
         "inputs": {spec.name: f"{spec.dtype}{spec.pattern()}" for spec in model.signature.inputs},
         "outputs": model.signature.output_names(),
         "layers": layers,
@@ -45,9 +51,9 @@ def summary(model: CompiledModel) -> dict[str, Any]:
         "host_products": _host_products(graph),
         "macs_on_arrays": sum(each["macs"] for each in layers if each["tiles"])
         / max(1, sum(each["macs"] for each in (*layers, *adapters))),
-        "arrays": arrays,
-        "chips": -(-arrays // analog.array.per_chip) if analog else 0,
-        "array_use": sum(each["array_use"] * each["tiles"] for each in layers) / max(arrays, 1),
+        "arrays": len(arrays),
+        "chips": max((analog.chip_and_kind(array)[0] + 1 for array in arrays), default=0) if analog else 0,
+        "array_use": sum(each["array_use"] * each["arrays"] for each in layers) / max(len(arrays), 1),
         "cost": total,
         "search": provenance.findings.get("budget"),
         "distance": None if provenance.trained else provenance.findings.get("distance"),
@@ -71,12 +77,17 @@ def cost_lines(cost: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _layer(layer: Layer) -> dict[str, Any]:
-    tiles, rectangles, cells = [], 0, 1
+def _layer(layer: Layer, tile_map: TileMap | None) -> dict[str, Any]:
+    tiles, rectangles, cells, positions, replicas = [], 0, 1, list[int](), 0
     if isinstance(layer, ArrayLayer):
         tiles, rectangles = layer.tiles(), len(layer.rectangles())
-        cells = layer.target.array.rows * layer.target.array.columns
+        cells, positions, replicas = (
+            layer.target.array.rows * layer.target.array.columns,
+            list(layer.shifts.counts),
+            layer.replicas,
+        )
     used = sum(min(tile.block.rows, layer.rows) * tile.block.columns * tile.copies for tile in tiles)
+    arrays = len(set(arrays_of(tile_map))) if tile_map else 0
     return {
         "name": layer.name,
         "kind": Layer.label(layer),
@@ -88,8 +99,12 @@ def _layer(layer: Layer) -> dict[str, Any]:
         "tiles": rectangles,
         "copies": min((tile.copies for tile in tiles), default=0),
         "column_copies": layer.weight_quantizer.column_copies if layer.weight_quantizer and tiles else 0,
+        "positions": positions,
+        "replicas": replicas,
+        "arrays": arrays,
+        "array_kind": layer.plan.array_kind,
         "centred": layer.plan.centred,
-        "array_use": used / (cells * max(rectangles, 1)),
+        "array_use": used * math.prod(positions) * replicas / (cells * max(arrays, 1)),
         "weights": layer.weight.numel(),
         "macs": layer.macs,
     }

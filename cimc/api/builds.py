@@ -70,7 +70,7 @@ def write_build(
             add_journal(fresh)
     if weights != stored and (outdated := measurements.reports_in(folder)):
         # They stay, since they may be the only record of those weights' scores.
-        message = f"{folder} keeps {', '.join(outdated)} of earlier weights; cimc report and cimc sweep write new ones"
+        message = f"{folder} keeps {', '.join(outdated)} of earlier weights; run their commands again for new ones"
         warnings.warn(message, CimcWarning, stacklevel=1)
     return written
 
@@ -187,7 +187,7 @@ def _check_exportable(model: CompiledModel) -> None:
         raise CimcError("the model has not been through all the passes", "compile it without stop_after")
     for _, layer in graph.calls(Layer):
         for name, quantizer in (("input_bits", layer.source), ("weight_bits", layer.weight_quantizer)):
-            limit = getattr(graph.target.precision, name).max
+            limit = getattr(layer.target_in(graph.target).precision, name).max
             if name == "input_bits" and isinstance(layer, ArrayLayer) and layer.centres:
                 limit -= 1  # for the sign
             if quantizer and quantizer.bits > limit:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -108,7 +108,8 @@ def compile(
             keeps them. By default it is 1, and the search may widen layers further.
         widest_last: Whether the last layer gets the greatest widths, as the first does; true by default.
         quantize_outputs: Put a quantizer after every layer, also before adds and outputs.
-        budget: One limit or a list of them: "arrays=40", "energy=2.5uJ" a sample, or "loss=1" in points against float.
+        budget: One limit or a list of them: "arrays=40", "energy=2.5uJ" a sample, "throughput=25000" samples a
+            second, "latency=80us", or "loss=1" in points against float.
             Without any, the mapping takes at most 10% more arrays than the plain one, and 1.5 times its energy;
             up to 3 times where that buys points of accuracy.
         copies: False gives the plain mapping: no column copies and, without a budget, the widths that LGVR plans.
@@ -208,8 +209,7 @@ def _preprocessing(
 
 
 def _record_distance(graph: Graph, context: Context) -> None:
-    distance = distance_from_float(graph, context)
-    context.findings["distance"] = asdict(distance) | {"held_out": bool(context.held_out)}
+    distance, context.findings["distance"] = distance_from_float(graph, context)
     if distance.is_far:
         message = "the compiled model is far from float; see cimc diff, a larger --budget, or cimc train"
         warnings.warn(message, CimcWarning, stacklevel=3)

@@ -76,7 +76,7 @@ class Ties:
     """
 
     def __init__(self, graph: Graph, codes: Sequence[Tensor]) -> None:
-        self._quantizers = {quantizer for _, quantizer in graph.calls(Quantizer)}
+        self._quantizers = {quantizer for _, quantizer in graph.calls(Quantizer) if not quantizer.is_binary}
         by_size = defaultdict(list)
         for values in codes:
             by_size[values.numel()].append(values.flatten())

@@ -46,13 +46,17 @@ def mvm(
 
 def _codes(values: Tensor | np.ndarray, name: str, bits: int, signed: bool) -> np.ndarray:
     array = values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
-    if not LEAST_BITS - (not signed) <= bits <= MOST_BITS:
+    if not LEAST_BITS <= bits <= MOST_BITS:
         raise CimcError(f"{name} cannot have {bits} bits", f"choose a width from {LEAST_BITS} to {MOST_BITS}")
     if array.ndim != 2 or array.dtype.kind not in "iu":
         raise CimcError(f"{name} is {array.dtype}{list(array.shape)}", "give a matrix of integers")
     low, high = code_range(bits, signed)
     if array.size and not low <= array.min() <= array.max() <= high:
         raise CimcError(f"{name} holds codes outside {low}..{high}", "clamp them, or give the right width and sign")
+    if bits == 1 and signed and not array.all():
+        raise CimcError(
+            f"{name} holds 0, and the codes of one signed bit are ±1", "give it 2 bits, which hold all three"
+        )
     return array
 
 

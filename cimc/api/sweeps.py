@@ -10,12 +10,12 @@ from typing import Any
 from cimc import limits
 from cimc.analysis.summaries import summary
 from cimc.api.evaluation import evaluate
-from cimc.backends.registry import laid_over
+from cimc.backends.registry import with_changes
 from cimc.data.batches import Data
 from cimc.data.sample_sets import data_for
 from cimc.data.splits import set_aside
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget, Target, target_from
+from cimc.hardware.target import AnalogTarget, Target
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel, check_compiled
 from cimc.kernels.devices import check_age
@@ -127,9 +127,15 @@ def _move_to(graph: Graph, target: Target) -> None:
     for _, layer in graph.calls(ArrayLayer):
         if layer.gains:
             del graph.ops[graph.key_of(layer.gains)]
-        layer.target, layer.gains, layer.centres = target, None, ()
-        if (old.array, old.encoding) != (target.array, target.encoding):
+        if _layout(layer.target) != _layout(layer.target_in(target)) or old.array.per_chip != target.array.per_chip:
             layer.tile_map = None
+        layer.gains, layer.centres = None, ()
+    graph.assign_kinds()
+
+
+def _layout(target: AnalogTarget) -> tuple[Any, ...]:
+    """What a tile map follows from."""
+    return target.array, target.encoding, target.cell.side_by_side and (target.cell, target.precision)
 
 
 def _changed(target: Target, point: Mapping[str, Any]) -> Target:
@@ -141,7 +147,7 @@ def _changed(target: Target, point: Mapping[str, Any]) -> Target:
             )
         value = [value] if field.endswith(".levels") and isinstance(value, int) else value
         changes = merged(changes, nested(field, value))
-    changed = target_from(laid_over(values, changes), "--vary")
+    changed = with_changes(target, changes, "--vary")
     if "device.age" in point and isinstance(changed, AnalogTarget) and isinstance(target, AnalogTarget):
         check_age(
             changed.model_copy(update={"device": changed.device.model_copy(update={"age": target.device.age})}),

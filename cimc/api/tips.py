@@ -12,7 +12,7 @@ from cimc.analysis.distance import distance_of, float_outputs
 from cimc.errors import CimcError
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.inspection import Inspection
-from cimc.ir.mapping import arrays_of, placement
+from cimc.ir.mapping import arrays_in, placement
 from cimc.ir.model import CompiledModel
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
@@ -61,6 +61,9 @@ def layers_file(model: CompiledModel, records: list[dict[str, Any]]) -> str:
         planned = {"input_bits", "weight_bits"}
         if isinstance(layer, ArrayLayer):
             planned |= {"tile_rows", "column_copies"}
+            planned |= layer.plan.model_dump(
+                include={"positions", "replicas", "array_kind"}, exclude_defaults=True
+            ).keys()
         pins = layer.plan.model_dump(include=planned) | layer.pins.model_dump(exclude_none=True)
         tables[layer.name] = pins | tips.get(str(node.target), {})
     lines = [MARK]
@@ -73,7 +76,7 @@ def layers_file(model: CompiledModel, records: list[dict[str, Any]]) -> str:
 
 def _changes(layer: Any, cause: str, graph: Graph) -> Iterator[Change]:
     """What might help, the likeliest first."""
-    precision, plan, on_arrays = graph.target.precision, layer.plan, isinstance(layer, ArrayLayer)
+    precision, plan, on_arrays = layer.target_in(graph.target).precision, layer.plan, isinstance(layer, ArrayLayer)
     if on_arrays and (layer.pins.adc_level or layer.pins.dac_level):
         yield {"adc_level": None, "dac_level": None}
     wider: list[Change] = []
@@ -119,8 +122,7 @@ def _cost(graph: Graph) -> tuple[int, float]:
     """Its arrays, and its energy."""
     if not (places := placement(graph)):
         return 0, 0.0
-    arrays = {array for tile_map in places.values() for array in arrays_of(tile_map)}
-    return len(arrays), estimate(graph, places)[1]["energy_pj"]
+    return len(arrays_in(places)), estimate(graph, places).total["energy_pj"]
 
 
 def _in_words(tip: dict[str, Any]) -> str:

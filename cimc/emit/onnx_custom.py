@@ -15,6 +15,8 @@ from cimc.emit.writer import OnnxWriter
 from cimc.ir.graph import Graph
 from cimc.ir.model import CompiledModel
 from cimc.ir.values import read_by_host
+from cimc.kernels.adc import adc_levels
+from cimc.kernels.tiling import Tile
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.quantizer import Quantizer
@@ -41,7 +43,10 @@ class _ChipWriter(OnnxWriter):
 
     def quantized(self, quantizer: Quantizer, x: str) -> str:
         step, low, high = map(np.float32, (quantizer.step().item(), *quantizer.codes))
-        codes = self._call("Quantize", quantizer, bodies.QUANTIZE_INPUTS, (x, step, low, high), bodies.quantize)
+        if quantizer.is_binary:
+            codes = self._call("Binarize", quantizer, ["x"], (x,), bodies.sign)
+        else:
+            codes = self._call("Quantize", quantizer, bodies.QUANTIZE_INPUTS, (x, step, low, high), bodies.quantize)
         return self.Mul(codes, step) if quantizer in self.in_real_units else codes
 
     def as_codes(self, quantizer: Quantizer, x: str) -> str:
@@ -65,18 +70,33 @@ class _ChipWriter(OnnxWriter):
         cells = arrays.dense(layer.rows).astype(np.int8 if layer.target.cell.bits < 8 else np.int16)
         planes, width = len(cells) * cells.shape[1], layer.columns // groups
         cells = cells.reshape(planes, groups, width, -1).transpose(1, 3, 0, 2).reshape(groups, layer.rows, -1)
-        tables = np.zeros((3, arrays.parts, layer.columns), np.int32)
-        for tile in arrays.tiles:
-            tables[:, tile.part, tile.column_slice] = [[tile.dac_level], [tile.adc_level], [tile.copies]]
-        tables = tables.reshape(3, -1, planes, groups, width).swapaxes(2, 3).reshape(3, -1, groups, 1, planes * width)
-        inputs, zero_points = [codes, cells, *tables], layer.zero_points()
-        if zero_points is not None:
-            inputs.append(zero_points.int().cpu().numpy())
+        adc = layer.target.adc
+
+        def table(values: Callable[[int, Tile], Any], pulses: int = 1) -> np.ndarray:
+            """[row tile, group, pulse, plane × column], from each tile's value or its [pulse, column]."""
+            found = np.zeros((pulses, arrays.parts, layer.columns), np.int32)
+            for index, tile in enumerate(arrays.tiles):
+                found[:, tile.part, tile.column_slice] = values(index, tile)
+            found = found.reshape(pulses, -1, planes, groups, width).transpose(1, 3, 0, 2, 4)
+            return found.reshape(-1, groups, pulses, planes * width)
+
+        pulses = len(arrays.places) if adc.gain_per == "pulse" else 1
+        inputs = {
+            "codes": codes,
+            "cells": cells,
+            "dac_level": table(lambda _, tile: tile.dac_level),
+            "adc_level": table(lambda _, tile: adc_levels(tile, adc), pulses),
+            "copies": table(lambda _, tile: tile.copies),
+        }
+        if (zero_points := layer.zero_points()) is not None:
+            inputs["zero_points"] = zero_points.int().cpu().numpy()
+        if adc.gain_per == "pulse":
+            inputs["shift_add"] = table(lambda index, _: np.array(arrays.weights(index))[:, None], pulses)
         return self._call(
             "Conv" if layer.rank else "Linear",
             layer,
-            bodies.PRODUCT_INPUTS[: len(inputs)],
-            tuple(inputs),
+            list(inputs),
+            tuple(inputs.values()),
             lambda body: bodies.product(body, layer_record(self.graph, layer), layer.target, arrays.tiles),
         )
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from cimc.emit.builder import Builder
-from cimc.hardware.target import AnalogTarget
+from cimc.hardware.target import Adc, AnalogTarget
 from cimc.kernels.patches import Window
 from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import Tile
@@ -15,11 +15,14 @@ from cimc.runtime.program import LayerRecord
 
 QUANTIZE_INPUTS = ["x", "step", "low", "high"]
 RESCALE_INPUTS = ["acc", "multiplier", "offset", "shift", "low", "high"]
-PRODUCT_INPUTS = ["codes", "cells", "dac_level", "adc_level", "copies", "zero_points"]  # the last only if centred
 
 
 def quantize(op: Builder) -> str:
     return op.Clip(op.Round(op.Div("x", "step")), "low", "high")
+
+
+def sign(op: Builder) -> str:
+    return op.Where(op.Less("x", np.float32(0)), np.float32(-1), np.float32(1))
 
 
 def rescale(op: Builder) -> str:
@@ -43,7 +46,8 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     """From codes in the layout of the float layer to accumulators as [part, *positions, column].
 
     `cells` is [group, row, plane × column], and the three tables are [row tile, group, 1, plane × column]. The planes
-    go by column copy, and then by cell.
+    go by column copy, and then by cell. With a gain for each pulse, `adc_level` has the pulses as its third axis, and
+    so has the further input `shift_add`. A centred layer has `zero_points` too.
     """
     groups, cells = layer.window.groups, target.cells(layer.weight_bits)
     digits = np.arange(layer.column_copies * cells, dtype=np.int32) % cells  # of each plane
@@ -70,8 +74,13 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     gain = op.Cast(
         op.Div(op.Cast("adc_level", to=TensorProto.DOUBLE), np.float64(target.adc.divisor)), to=TensorProto.FLOAT
     )
-    converted = op.Clip(op.Round(op.Mul(op.Cast(sums, to=TensorProto.FLOAT), gain)), *np.float32(target.adc.codes))  # type: ignore[misc, arg-type]
-    by_pulse = op.Reshape(op.Cast(converted, to=TensorProto.INT32), [len(heights), groups, len(places), -1])
+    if by_pulse_gains := target.adc.gain_per == "pulse":
+        width = len(digits) * layer.columns // groups
+        sums, gain = op.Reshape(sums, [len(heights), groups, len(places), -1, width]), op.Unsqueeze(gain, [3])
+    results = _converted(op, op.Mul(op.Cast(sums, to=TensorProto.FLOAT), gain), target.adc)
+    if by_pulse_gains:
+        results, places = op.Mul(results, op.Unsqueeze("shift_add", [3])), [1] * len(places)
+    by_pulse = op.Reshape(results, [len(heights), groups, len(places), -1])
     acc = None
     for place, part in zip(
         places, op.Split(by_pulse, axis=2, num_outputs=len(places), outputs=len(places)), strict=True
@@ -95,6 +104,17 @@ def product(op: Builder, layer: LayerRecord, target: AnalogTarget, tiles: list[T
     if cells > 1:
         acc = op.Mul(acc, (1 << digits * target.cell.bits).reshape(-1, 1, 1, 1))
     return op.Reshape(acc, op.Concat([len(heights) * len(digits)], positions, [layer.columns], axis=0))
+
+
+def _converted(op: Builder, analog: str, adc: Adc) -> str:
+    """The ADC's results as int32. Among uneven thresholds, each code is found bit by bit."""
+    if not adc.thresholds:
+        return op.Cast(op.Clip(op.Round(analog), *map(np.float32, adc.codes)), to=TensorProto.INT32)
+    thresholds, code = op.named(np.array([-np.inf, *adc.thresholds], np.float32)), op.named(np.int32(0))
+    for bit in reversed(range(adc.bits)):
+        higher = op.Add(code, np.int32(2**bit))
+        code = op.Where(op.Less(analog, op.Gather(thresholds, higher)), code, higher)
+    return op.Gather(np.array(adc.results(), np.int32), code)
 
 
 def _addressed(op: Builder, window: Window, channels: int) -> tuple[str, str | None, str]:

@@ -42,6 +42,8 @@ class _QdqWriter(OnnxWriter):
         bias, rounds float weights, and cannot take narrow ones.
         """
         step, (low, high) = np.float32(quantizer.step().item()), quantizer.codes
+        if quantizer.is_binary:
+            x = self.Where(self.Less(x, np.float32(0)), -step, step)
         container_bits = 8 if quantizer.bits <= 8 else 16
         zero = np.array(2 ** (container_bits - 1) if quantizer.signed else 0, f"uint{container_bits}")
         clamped = self.Min(self.Max(x, low * step), high * step)
@@ -50,8 +52,7 @@ class _QdqWriter(OnnxWriter):
     def weights(self, layer: Layer) -> str:
         if (quantizer := layer.weight_quantizer) is None:
             return super().weights(layer)
-        filters = layer.filters().detach()
-        codes = (filters / quantizer.step_for(filters)).round().clamp(*quantizer.codes).cpu().numpy().astype(np.int16)
+        codes = quantizer.codes_of(layer.filters()).detach().cpu().numpy().astype(np.int16)
         kind, zero = next(form for bits, form in _WEIGHT_TYPES.items() if bits >= quantizer.bits)
         dtype, steps = helper.tensor_dtype_to_np_dtype(kind), quantizer.step().detach().cpu().numpy()
         zeros = [np.full(steps.shape, zero, dtype)] if zero else []

@@ -1,13 +1,18 @@
 """A chip, as data."""
 
 import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from cimc.settings import Settings, validated
 
-LEAST_BITS, MOST_BITS = 2, 16
+LEAST_BITS, MOST_BITS = 1, 16
+SHIFT_ADD_UNIT = 16  # with a gain for each pulse: the weight of a pulse of place 1 at its tile's own level
+MOST_PULSE_RATIO = 4  # by which the level of one pulse may differ from its tile's, either way
+MAIN_KIND = "main"  # what users call the arrays that are not of a further kind
+_MOST_UNEVEN_BITS = 10
 MOST_COUNT = 65536  # of rows, columns, levels and the like
 _UNITS = {"": 1, "s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "mo": 30 * 86400, "y": 365 * 86400}
 
@@ -29,7 +34,11 @@ def _pairs(value: Any) -> Any:
     return tuple(value.items()) if isinstance(value, dict) else value
 
 
-def _seconds(age: Any) -> float:
+def _as_tables(kinds: tuple[tuple[str, Settings], ...]) -> dict[str, dict[str, Any]]:
+    return {name: kind.model_dump(mode="json") for name, kind in kinds}
+
+
+def seconds_of(age: Any) -> float:
     """An age, given as seconds or with a unit: 30s, 5min, 1h, 1d, 1w, 1mo or 1y."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]?\d+)?) *([a-z]*)", str(age).strip().lower())
     if not (match and match[2] in _UNITS):
@@ -42,6 +51,7 @@ Levels = Annotated[tuple[Count, ...], Field(min_length=1), BeforeValidator(_leve
 Bits = Annotated[int, Field(strict=True, ge=LEAST_BITS, le=MOST_BITS)]
 Share = Annotated[float, Field(strict=True, ge=0)]
 Fraction = Annotated[Share, Field(le=1)]
+Age = Annotated[float, BeforeValidator(seconds_of), Field(ge=0, le=1e11)]
 # "float" stands for no quantizer at all.
 Width = Annotated[Bits | None, BeforeValidator(lambda value: None if value == "float" else value)]
 
@@ -55,6 +65,12 @@ class Array(Settings):
     max_copies: Count | None = None  # of one tile's rows in its array; 1 switches row copies off
     max_groups: Count | None = None  # of a grouped convolution in one array
     noisy_idle_cells: bool = False  # whether the unused cells between packed groups conduct their errors
+    active_rows: Count | None = None  # that may be on at once
+    phases: Count = 1  # reads that one pulse takes, as where each sign of inputs and of weights has its own
+
+    @property
+    def rows_at_once(self) -> int:
+        return min(self.active_rows or self.rows, self.rows)
 
     @property
     def most_arrays(self) -> int | None:
@@ -63,6 +79,7 @@ class Array(Settings):
 
 class Cell(Settings):
     bits: Annotated[int, Field(strict=True, ge=1, le=12)]
+    side_by_side: bool = False  # whether a weight's cells stand in one array, and are read together
 
     @property
     def largest(self) -> int:
@@ -89,10 +106,43 @@ class Adc(Settings):
     levels: Levels
     divisor: Annotated[float, Field(strict=True, gt=0, le=2**32)]
     signed: bool = True  # false counts codes from 0, for sums that are never negative
+    columns: Count = 1  # neighbours that share one ADC, and so take turns
+    gain_per: Literal["tile", "pulse", "column"] = "tile"
+    thresholds: tuple[Annotated[float, Field(ge=-(2**20), le=2**20)], ...] = ()  # between the codes, where uneven
+    values: tuple[Annotated[int, Field(strict=True, ge=-(2**20), le=2**20)], ...] = ()  # that those codes stand for
 
     @property
     def codes(self) -> tuple[int, int]:
+        """The least and the greatest result of a conversion."""
+        if results := self.results():
+            return results[0], results[-1]
         return -(2 ** (self.bits - 1)) * self.signed, 2 ** (self.bits - self.signed) - 1
+
+    def results(self) -> tuple[int, ...]:
+        """What each code of an uneven ADC stands for: by default, the whole number nearest to its middle."""
+        if self.values or len(self.thresholds) < 2:
+            return self.values
+        inner = self.thresholds
+        edges = 2 * inner[0] - inner[1], *inner, 2 * inner[-1] - inner[-2]
+        return tuple(round((low + high) / 2) for low, high in pairwise(edges))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.thresholds or self.values):
+            return self
+        if self.bits > _MOST_UNEVEN_BITS:
+            raise ValueError(f"an ADC with thresholds has at most {_MOST_UNEVEN_BITS} bits")
+        if len(self.thresholds) != 2**self.bits - 1 or not _rises(self.thresholds):
+            raise ValueError(f"{self.bits} bits need {2**self.bits - 1} rising thresholds")
+        if len(self.results()) != 2**self.bits or not _rises(self.results()):
+            raise ValueError(
+                f"give {2**self.bits} rising whole values, or thresholds whose middles round to different ones"
+            )
+        return self
+
+
+def _rises(values: tuple[Any, ...]) -> bool:
+    return all(low < high for low, high in pairwise(values))
 
 
 class Widths(Settings):
@@ -115,6 +165,7 @@ class Precision(Settings):
 class Noise(Settings):
     programming: Fraction = 0.0  # sigma, as a share of a cell's full scale
     read: Share = 0.0  # sigma, in units of the partial sum
+    short_term: Fraction = 0.0  # sigma of a full cell at each read, as a share of it; it goes with the root of the cell
 
 
 class Encoding(Settings):
@@ -129,17 +180,28 @@ class DevicePhysics(Settings):
     model: str = "ideal"  # or pcm, rram, table, or a plug-in's name
     table: tuple[tuple[Fraction, Share, float], ...] = ()  # conductance, sigma and mean error, as shares of full scale
     parameters: Annotated[tuple[tuple[str, float], ...], BeforeValidator(_pairs)] = ()  # for a plug-in
-    age: Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e11)] = 0.0  # unless another is asked for
+    age: Age = 0.0  # unless another is asked for
+    retention: tuple[tuple[Age, Fraction, Share, float], ...] = ()  # as `table`, for what time adds by each age
     drift_compensation: bool = True
     stuck_low: Fraction = 0.0  # the share of devices that are stuck at no conductance
     stuck_high: Fraction = 0.0
     ir_drop: Fraction = 0.0  # the resistance of a wire between two rows, times the greatest conductance
     adc_offset: Share = 0.0  # sigma over the columns, in codes
+    adc_shift: Annotated[float, Field(strict=True)] = 0.0  # the mean of that offset
     adc_gain: Fraction = 0.0  # sigma over the columns, as a share of the gain
 
     @property
     def changes_cells(self) -> bool:
-        return bool(self.model != "ideal" or self.stuck_low or self.stuck_high)
+        return bool(self.model != "ideal" or self.stuck_low or self.stuck_high or self.retention)
+
+    @property
+    def has_errors(self) -> bool:
+        return bool(self.changes_cells or self.adc_gain or self.adc_offset or self.adc_shift or self.ir_drop)
+
+    @property
+    def greatest_age(self) -> float:
+        """That anything is known of."""
+        return max((point[0] for point in self.retention), default=float("inf"))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -148,15 +210,29 @@ class DevicePhysics(Settings):
             raise ValueError('model = "table" and a table of rising conductances go together')
         if self.stuck_low + self.stuck_high > 1:
             raise ValueError("more than all devices are stuck")
+        if not _rises(tuple(point[:2] for point in self.retention)):
+            raise ValueError("the points of retention must rise by age, and then by conductance")
+        if self.age > self.greatest_age:
+            raise ValueError("the age lies beyond the last of the retention table")
         return self
 
 
 class Cost(Settings):
     conversion_pj: Share = 0.0  # one column's ADC, once
-    array_read_pj: Share = 0.0  # one pulse through one tile, whatever its size
-    row_drive_pj: Share = 0.0  # one pulse into one row
-    pulse_ns: Share = 0.0  # one pulse, with the conversion of all columns
+    array_read_pj: Share = 0.0  # one read, whatever the tile's size
+    row_drive_pj: Share = 0.0  # one read's pulse into one row
+    pulse_ns: Share = 0.0  # one read, with one conversion by each ADC
     array_mm2: Share = 0.0  # one array, with its share of all else on the chip
+    buffer_pj: Share = 0.0  # one byte, into a buffer or out of it
+    link_pj: Share = 0.0  # one byte from chip to chip
+    link_ns: Share = 0.0
+    host_pj: Share = 0.0  # one digital operation
+    host_ns: Share = 0.0
+    adc_speed: Literal["fast", "slow"] = "fast"  # decides how steeply the ADC's cost rises with its bits
+
+    @property
+    def has_energy(self) -> bool:
+        return bool(self.conversion_pj or self.array_read_pj or self.row_drive_pj)
 
 
 class RescaleWidths(Settings):
@@ -186,9 +262,38 @@ class AnalogTarget(Target):
     device: DevicePhysics = DevicePhysics()
     rescale: RescaleWidths = RescaleWidths()
     cost: Cost = Cost()
+    # Further kinds of array on the same chip, by name. Each is described as if it were a chip of its own.
+    kinds: Annotated[
+        tuple[tuple[str, "AnalogTarget"], ...],
+        BeforeValidator(_pairs),
+        PlainSerializer(_as_tables),
+    ] = ()
+
+    def of_kind(self, kind: str | None) -> "AnalogTarget":
+        """The description of one kind of its arrays. None is the main kind, and a kind answers with itself."""
+        return dict(self.kinds).get(kind or "", self)
+
+    def array_index(self, kind: str | None, count: int) -> int:
+        """The index of the array of a kind that has `count` others before it. Indices go chip by chip, then by kind."""
+        if not self.kinds:
+            return count
+        kinds = self._kinds_on_a_chip()
+        chip, own = divmod(count, self.of_kind(kind).array.per_chip)
+        return chip * len(kinds) + kinds.index(kind) + own
+
+    def chip_and_kind(self, index: int) -> tuple[int, str | None]:
+        """Of an array."""
+        if not self.kinds:
+            return index // self.array.per_chip, None
+        kinds = self._kinds_on_a_chip()
+        return index // len(kinds), kinds[index % len(kinds)]
+
+    def _kinds_on_a_chip(self) -> list[str | None]:
+        return [None] * self.array.per_chip + [name for name, kind in self.kinds for _ in range(kind.array.per_chip)]
 
     def pulse_places(self, input_bits: int, signed: bool) -> list[int]:
         """The place value of each of an input's pulses. In two's complement, the last one carries the sign bit."""
+        input_bits = held_bits(input_bits, signed)
         places = [2**shift for shift in range(0, input_bits - signed, self.dac.bits)]
         return places + [-(2 ** (input_bits - 1))] * (signed and self.encoding.inputs == "twos-complement")
 
@@ -198,11 +303,21 @@ class AnalogTarget(Target):
 
     def stored_bits(self, weight_bits: int) -> int:
         """How many bits of a weight its cells hold; a differential pair holds the sign besides."""
-        return weight_bits - (self.encoding.cells == "differential")
+        return held_bits(weight_bits, True) - (self.encoding.cells == "differential")
 
     def cells(self, weight_bits: int) -> int:
         """How many cells one weight takes."""
         return -(-self.stored_bits(weight_bits) // self.cell.bits)
+
+    def shared_gains(self, dac_level: int, adc_level: int) -> tuple[int, ...] | None:
+        """Those of a tile's levels that all tiles of its array must have. Finer ADC gains are set for each read."""
+        if self.array.gain_scope == "tile":
+            return None
+        return (dac_level, adc_level) if self.adc.gain_per == "tile" else (dac_level,)
+
+    def cells_abreast(self, weight_bits: int) -> int:
+        """How many columns of one array a weight takes."""
+        return self.cells(weight_bits) if self.cell.side_by_side else 1
 
     def largest_drive(self) -> int:
         """What one row can get before a conversion. Training may use inputs of 8 bits on any chip."""
@@ -218,6 +333,8 @@ class AnalogTarget(Target):
         gain = self.adc.levels[-1] / self.adc.divisor
         code = min(max(map(abs, self.adc.codes)), int(self.largest_partial_sum() * gain) + 1)
         total = code * sum(map(abs, self.conversion_places(input_bits, signed)))
+        if self.adc.gain_per == "pulse":
+            total *= SHIFT_ADD_UNIT * MOST_PULSE_RATIO
         if self.encoding.cells == "offset":
             total += int(self.array.rows * 2**input_bits * self.cell.largest * self.dac.levels[-1] * gain)
         return total << (self.cells(weight_bits) - 1) * self.cell.bits
@@ -231,6 +348,14 @@ class AnalogTarget(Target):
             raise ValueError(
                 "adc.signed = false needs twos-complement inputs, offset cells and a conversion each pulse"
             )
+        if self.adc.gain_per != "tile" and self.encoding.cells == "offset":
+            raise ValueError("offset cells have their share taken off a whole tile, so adc.gain_per must be tile")
+        if self.adc.gain_per == "pulse" and self.encoding.conversion == "once":
+            raise ValueError('adc.gain_per = "pulse" needs a conversion each pulse')
+        if self.cells_abreast(weights.max) > self.array.columns:
+            raise ValueError("array.columns has no room for a weight's cells side by side")
+        if any(not name or kind.kinds or kind.rescale != self.rescale for name, kind in self.kinds):
+            raise ValueError("a kind of array needs a name, and has neither kinds nor a rescale of its own")
         if self.largest_drive() >= 2**15:
             raise ValueError("dac.bits and dac.levels give pulses above 32767")
         if self.largest_partial_sum() >= 2**30:
@@ -245,11 +370,24 @@ def target_from(values: dict[str, Any], source: str) -> Target:
     return validated(Target if set(values) <= set(Target.model_fields) else AnalogTarget, values, source)
 
 
+def held_bits(bits: int, signed: bool) -> int:
+    """The width in which the arrays get codes. Those of one signed bit are ±1, which is as wide as -1, 0 and 1."""
+    return max(bits, 1 + signed)
+
+
 def code_range(bits: int, signed: bool) -> tuple[int, int]:
     """The least and the greatest code of a width."""
-    largest = 2 ** (bits - signed) - 1
+    largest = 2 ** (held_bits(bits, signed) - signed) - 1
     return (-largest if signed else 0), largest
 
 
 def age_in_seconds(age: str | float | None) -> float | None:
     return None if age is None else validated(DevicePhysics, {"age": age}, "the options").age
+
+
+def age_text(seconds: float) -> str:
+    """In the largest unit that suits it, as in `1.5 h`."""
+    unit = max(
+        (unit for unit in ("s", "min", "h", "d", "y") if _UNITS[unit] <= max(seconds, 1)), key=_UNITS.__getitem__
+    )
+    return f"{seconds / _UNITS[unit]:.3g} {unit}"

@@ -77,6 +77,13 @@ class Graph(nn.Module):
             chip = mode.chip and Chip((*mode.chip.seed, index), mode.chip.share, mode.chip.age)
             layer.mode = replace(mode, chip=chip)
 
+    def assign_kinds(self) -> None:
+        """Give each array layer, and its gains, the description of the kind of array that its plan names."""
+        for layer in self.every(ArrayLayer):
+            layer.target = layer.target_in(self.analog_target())
+            if layer.gains:
+                layer.gains.target = layer.target
+
     def forward(self, *inputs: Tensor, **hooks: Any) -> list[Tensor]:
         """`hooks` are keywords of `run_nodes`."""
         return self.run_nodes([inputs], **hooks)[0]

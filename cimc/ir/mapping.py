@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from itertools import combinations, islice
-from typing import NamedTuple
+from itertools import chain, combinations
+from typing import Any, NamedTuple
 
 import networkx as nx
 from torch import fx
@@ -12,11 +12,12 @@ from torch import fx
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Graph
-from cimc.kernels.tile_map import Place, TileMap
+from cimc.kernels.tile_map import Place, TileMap, Turn, extent
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 
-Placement = dict[ArrayLayer, TileMap]
+Placement = dict[Layer, TileMap]
+GainsOf = Callable[[Layer, Turn], Hashable]
 
 _OPEN_ARRAYS = 16  # a tile may join only the latest ones, so that neighbouring layers stay on one chip
 
@@ -48,17 +49,16 @@ class _Array:
 
 
 class Floor:
-    """Hands out places on arrays in order. With `packed`, small tiles stand side by side and one below the other."""
+    """Hands out places on arrays of one kind, in order. With `packed`, small tiles share arrays."""
 
     def __init__(self, target: AnalogTarget, packed: bool) -> None:
         self.target, self.packed, self.used = target, packed, 0
         self._open: list[_Array] = []
 
-    def take(self, height: int, width: int, gains: Hashable) -> Place:
-        """The place of a rectangle of cells."""
+    def take(self, height: int, width: int, gains: Hashable, alone: bool) -> Place:
+        """The place of a rectangle of cells, where arrays count from 0. One that is `alone` gets a whole array."""
         size = self.target.array
-        gains = gains if size.gain_scope == "array" else None
-        for array in (each for each in self._open if each.gains == gains):
+        for array in (each for each in self._open if each.gains == gains and not alone):
             for strip in array.strips:
                 if width <= strip[1] and strip[2] + height <= size.rows:
                     strip[2] += height
@@ -66,21 +66,40 @@ class Floor:
             if (column := sum(array.strips[-1][:2])) + width <= size.columns:
                 array.strips.append([column, width, height])
                 return Place(array.index, 0, column)
-        if self.packed and (height < size.rows or width < size.columns):
+        if self.packed and not alone and (height < size.rows or width < size.columns):
             self._open = [*self._open, _Array(self.used, gains, [[0, width, height]])][-_OPEN_ARRAYS:]
         self.used += 1
         return Place(self.used - 1, 0, 0)
 
 
-def arrays_needed(layers: Iterable[Layer], target: AnalogTarget, packed: bool) -> int:
+def planned_placement(layers: Iterable[Layer], target: AnalogTarget, packed: bool) -> Placement:
     """For the plans of layers in the order of the schedule, whatever gains they may get."""
-    floor = Floor(target, packed and target.array.gain_scope == "tile")
-    for layer in layers:
-        tile_map = layer.planned_tiles(target)
-        for tile in tile_map.tiles:
-            for _ in range(target.cells(layer.weight_bits or 0)):
-                floor.take(*tile.footprint(tile_map.blocks[tile.block], layer.window), None)
-    return floor.used
+    maps = {layer: layer.planned_tiles(target) for layer in layers}
+    return _laid_out(maps, target, packed, lambda layer: layer.weight_bits or 0, None)
+
+
+def arrays_needed(layers: Iterable[Layer], target: AnalogTarget, packed: bool) -> int:
+    """By `planned_placement`, of all kinds together."""
+    return len(arrays_in(planned_placement(layers, target, packed)))
+
+
+def _laid_out(
+    maps: Placement, target: AnalogTarget, packed: bool, weight_bits: Callable[[Any], int], gains_of: GainsOf | None
+) -> Placement:
+    """Without `gains_of`, tiles share an array only where they need not share its gains."""
+    floors, placed = dict[str | None, Floor](), {}
+    for layer, tile_map in maps.items():
+        kind, own = layer.plan.array_kind, layer.target_in(target)
+        floor = floors.setdefault(kind, Floor(own, packed and bool(gains_of or own.array.gain_scope == "tile")))
+        places, alone = [list[Place]() for _ in tile_map.tiles], tile_map.replicas > 1
+        for stack in tile_map.stacks(layer.window, own, weight_bits(layer)):
+            count, row, column = floor.take(*extent(stack), gains_of and gains_of(layer, stack[0]), alone)
+            for turn in stack:
+                columns = range(column, column + turn.width, turn.columns)
+                places[turn.tile] += [Place(target.array_index(kind, count), row, first) for first in columns]
+                row += turn.height
+        placed[layer] = tile_map.placed(list(map(tuple, places)))
+    return placed
 
 
 class _Claim(NamedTuple):
@@ -89,7 +108,7 @@ class _Claim(NamedTuple):
     place: Place | None
     height: int
     width: int
-    gains: tuple[int, int]
+    gains: Hashable  # what tiles in one array must have in common
 
 
 def placement(graph: Graph) -> Placement:
@@ -98,20 +117,18 @@ def placement(graph: Graph) -> Placement:
     Those are taken in the order of the schedule, so that a chip holds neighbouring layers.
     """
     ordered = (graph.op_of(node, ArrayLayer) for stage in schedule(graph) for node in stage)
-    maps = {layer: layer.tile_map for layer in ordered if layer and layer.tile_map}
+    claims = {layer: _claims(layer) for layer in ordered if layer and layer.tile_map}
+    maps: Placement = {layer: layer.tile_map for layer in claims if layer.tile_map}
     if not maps:
         return {}
     target = graph.analog_target()
-    claims = {layer: _claims(layer) for layer in maps}
-    complete = all(sum(len(tile.places) for tile in maps[layer].tiles) == len(claims[layer]) for layer in maps)
-    if complete and not _clash([claim for own in claims.values() for claim in own], target):
+    if all(_suits(layer, maps[layer], target) for layer in claims) and not _clash(chain(*claims.values())):
         return maps
-    floor = Floor(target, graph.packed)
-    for layer, tile_map in maps.items():
-        places = iter([floor.take(claim.height, claim.width, claim.gains) for claim in claims[layer]])
-        digits = target.cells(layer.weight_quantizer.bits)
-        maps[layer] = tile_map.placed([tuple(islice(places, digits)) for _ in tile_map.tiles])
-    return maps
+
+    def gains_of(layer: Any, turn: Turn) -> Hashable:
+        return claims[layer][turn.tile * layer.target.cells(layer.weight_quantizer.bits) + turn.digits[0]].gains
+
+    return _laid_out(maps, target, graph.packed, lambda layer: layer.weight_quantizer.bits, gains_of)
 
 
 def arrays_of(tile_map: TileMap) -> list[int]:
@@ -119,30 +136,49 @@ def arrays_of(tile_map: TileMap) -> list[int]:
     return [place.array for tile in tile_map.tiles for place in tile.places]
 
 
+def arrays_in(places: Placement) -> set[int]:
+    return {array for tile_map in places.values() for array in arrays_of(tile_map)}
+
+
 def place(graph: Graph) -> None:
     """Give each tile its place, within the target's limit."""
-    found, used = placement(graph), 0
+    found, used = placement(graph), defaultdict[str | None, set[int]](set)
     for layer, tile_map in found.items():
-        before, used = used, max(used, max(arrays_of(tile_map)) + 1)
-        if (limit := layer.target.array.most_arrays) and used > limit:
+        target, kind = graph.analog_target(), layer.plan.array_kind
+        before, arrays = len(used[kind]), arrays_of(tile_map)
+        used[kind].update(arrays)
+        if (chips := target.array.max_chips) and target.chip_and_kind(max(arrays))[0] >= chips:
+            left = chips * layer.target_in(target).array.per_chip - before
             raise CimcError(
-                f"{layer.name} needs {used - before} arrays, and {layer.target.name} has {limit - before} left",
+                f"{layer.name} needs {len(used[kind]) - before} arrays, and {kind or target.name} has {left} left",
                 f"raise array.max_chips in the target, or keep the layer off the arrays with --digital {layer.name}",
             )
     for layer, tile_map in found.items():
-        layer.tile_map = tile_map
+        if isinstance(layer, ArrayLayer):
+            layer.tile_map = tile_map
 
 
 def _claims(layer: ArrayLayer) -> list[_Claim]:
-    claims = []
+    claims, target = [], layer.target
     for rectangle in layer.rectangles():
-        tile = rectangle.copies[0]
-        height, width = rectangle.mapped.footprint(tile.block, layer.window)
-        claims.append(_Claim(rectangle.place, height, width, (tile.dac_level, tile.adc_level)))
+        tile, mapped = rectangle.copies[0], rectangle.mapped
+        gains = target.shared_gains(tile.dac_level, tile.adc_level)
+        claims.append(_Claim(rectangle.place, rectangle.block.rows * mapped.row_copies, rectangle.columns, gains))
     return claims
 
 
-def _clash(claims: list[_Claim], target: AnalogTarget) -> bool:
+def _suits(layer: ArrayLayer, tile_map: TileMap, target: AnalogTarget) -> bool:
+    """Whether each digit has a place on the right kind of array, and side by side with the others where it must."""
+    cells, together = layer.target.cells(layer.weight_quantizer.bits), layer.target.cell.side_by_side
+    return all(
+        len(tile.places) == cells
+        and all(target.chip_and_kind(place.array)[1] == layer.plan.array_kind for place in tile.places)
+        and not (together and len({place[:2] for place in tile.places}) > 1)
+        for tile in tile_map.tiles
+    )
+
+
+def _clash(claims: Iterable[_Claim]) -> bool:
     """Whether any has no place, overlaps another, or needs other gains than its array has."""
     by_array = defaultdict[int, list[tuple[Place, _Claim]]](list)
     for claim in claims:
@@ -154,6 +190,6 @@ def _clash(claims: list[_Claim], target: AnalogTarget) -> bool:
             one.row < other.row + size.height and one.column < other.column + size.width
             for (one, _), (other, size) in ((first, second), (second, first))
         )
-        if overlap or (target.array.gain_scope == "array" and first[1].gains != second[1].gains):
+        if overlap or first[1].gains != second[1].gains:
             return True
     return False

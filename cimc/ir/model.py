@@ -159,6 +159,7 @@ class CompiledModel(nn.Module):
         for op, settings in _settings_by_op(self.graph, decoded).items():
             for name, value in settings.items():
                 setattr(op, name, value)
+        self.graph.assign_kinds()
         self.graph.set_mode(bit_aligned=decoded["bit_aligned"])
         self.train(self.training)
 
@@ -258,7 +259,7 @@ def _prepare_for_state(model: CompiledModel, state: dict[str, Any], prefix: str,
     saved = _decoded(state[prefix + "_extra_state"])
     hint = "load it into a model compiled with the same target and options"
     for key, theirs, ours in differences(saved["target"], model.graph.target.model_dump(mode="json")):
-        if key not in ("name", "description"):
+        if key not in ("name", "description") and "cost" not in key.split(".")[-2:]:
             raise CimcError(f"the state was saved for {key} = {theirs}, and this model has {ours}", hint)
     for key in sorted(saved["ops"].keys() ^ set(model.graph.ops)):
         raise CimcError(f"the state was saved for another graph: only one of the two has {key}", hint)

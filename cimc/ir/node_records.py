@@ -19,11 +19,11 @@ def node_record(node: fx.Node) -> dict[str, Any]:
         "name": node.name,
         "op": node.op,
         "target": name_of(node.target) if node.op == "call_function" else node.target,
-        "args": _encoded(node.args),
-        "kwargs": {key: _encoded(value) for key, value in node.kwargs.items()},
+        "args": encoded(node.args),
+        "kwargs": {key: encoded(value) for key, value in node.kwargs.items()},
         "origin": node.meta.get("origin", ""),
         "shape": node.meta.get("shape"),
-        "dtype": _encoded(node.meta.get("dtype")),
+        "dtype": encoded(node.meta.get("dtype")),
     }
 
 
@@ -43,11 +43,12 @@ def graph_of(records: Iterable[dict[str, Any]], lookup: Callable[[str], Callable
     return graph
 
 
-def _encoded(value: Any) -> Any:
+def encoded(value: Any) -> Any:
+    """An operator's argument as a JSON value."""
     if isinstance(value, fx.Node):
         return {"node": value.name}
     if isinstance(value, list | tuple):
-        return [_encoded(each) for each in value]
+        return [encoded(each) for each in value]
     if isinstance(value, _TORCH_CONSTANTS):
         return {"torch": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):

@@ -41,6 +41,7 @@ class Provenance(BaseModel):
     diagnosis: list[dict[str, Any]] = []  # on the data of the last calibration or training
     findings: dict[str, dict[str, Any]] = {}  # of the compile: what the search bought, and the distance from float
     trained: bool = False
+    per_chip: bool = False  # tuned on the measured outputs of one chip, so its scores hold for that one
     # The names of the weights that it descends from, oldest first. A build's own weights are the last.
     lineage: list[str] = []
     notes: list[str] = []

@@ -93,6 +93,7 @@ def restore_graph(record: dict[str, Any], tensors: dict[str, Tensor], target: Ta
     for node in graph.fx.find_nodes(op="get_attr"):
         if node.target not in record["tensors"]:
             raise ValueError(f"{node.target} is not a tensor of the graph")
+    graph.assign_kinds()
     for fault in faults(graph):
         raise ValueError(fault)
     graph.set_mode(bit_aligned=bool(record["bit_aligned"]))

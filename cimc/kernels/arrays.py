@@ -1,5 +1,6 @@
 """Programmed tiles, and the integer rescale that follows them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cimc.hardware.target import AnalogTarget
+from cimc.kernels.adc import adc_levels, shift_add_weights
 from cimc.kernels.patches import code_type
 from cimc.kernels.tiling import Tile, diagonal, weights_of
 
@@ -15,7 +17,7 @@ from cimc.kernels.tiling import Tile, diagonal, weights_of
 class Periphery:
     """What lies between one programmed tile's cells and its accumulators."""
 
-    gains: np.ndarray  # float32, of each column's ADC
+    gains: np.ndarray  # float32 [conversion or 1, column]
     offsets: np.ndarray  # float32, in codes
     compensation: np.float32  # the digital factor that makes up for drift
     load: np.float32  # IR drop: what one unit of the sum of `|pulse · cell|` loads a column with
@@ -59,10 +61,32 @@ class Arrays:
     def periphery(self, index: int) -> Periphery:
         if self.peripheries:
             return self.peripheries[index]
-        gains = np.full(
-            self.tiles[index].block.columns, self.tiles[index].adc_level / self.target.adc.divisor, np.float32
-        )
-        return Periphery(gains, np.zeros_like(gains), np.float32(1), np.float32(0), self.cells[index])
+        gains = (adc_levels(self.tiles[index], self.target.adc) / self.target.adc.divisor).astype(np.float32)
+        return Periphery(gains, np.zeros_like(gains[0]), np.float32(1), np.float32(0), self.cells[index])
+
+    def weights(self, index: int) -> Sequence[int]:
+        """Of one tile's conversions, in its shift-add."""
+        return shift_add_weights(self.tiles[index], self.places, self.target.adc)
+
+    def gains(self) -> np.ndarray:
+        """float32 [conversion, part, column]: of the ADCs, without their errors."""
+        adc, gains = self.target.adc, np.zeros((len(self.places), self.parts, self.columns), np.float32)
+        for tile in self.tiles:
+            gains[:, tile.part, tile.column_slice] = (
+                adc_levels(tile, adc) if tile.adc_levels else tile.adc_level
+            ) / adc.divisor
+        return gains
+
+    def magnitudes(self, index: int) -> np.ndarray:
+        """int16 [column, row]: one tile's cells without signs and in whole cell units, for short-term noise."""
+        return np.rint(np.abs(self.cells[index]) / self.steps).astype(np.int16)
+
+    @cached_property
+    def square_shift(self) -> int:
+        """By how many bits short-term noise shortens the pulses' squares, so that they and their sums fit."""
+        square, rows = self.target.largest_drive() ** 2, self.target.array.rows
+        cell = max(int(self.magnitudes(index).max()) for index in range(len(self.tiles)))
+        return max(0, square.bit_length() - 14, (square * rows * cell).bit_length() - 30)
 
 
 @dataclass(frozen=True)

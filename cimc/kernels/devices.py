@@ -8,13 +8,14 @@ from importlib.metadata import entry_points
 import numpy as np
 
 from cimc.errors import CimcError, first_line, suggest
-from cimc.hardware.target import AnalogTarget, DevicePhysics
+from cimc.hardware.target import AnalogTarget, DevicePhysics, age_text
 
 # From target conductances as shares of the greatest, and an age in seconds, to the conductances just after
 # programming and at that age. An entry point in the group `cimc.devices` names such a function.
 DeviceModel = Callable[[np.ndarray, float, np.random.Generator, DevicePhysics], tuple[np.ndarray, np.ndarray]]
 
 _PCM_GREATEST, _PCM_FIRST_READ, _PCM_READ_TIME = 25.0, 20.0, 250e-9  # µS, s, s
+_TYPICAL_CELL = 0.27  # as a share of full scale
 _RRAM_GREATEST = 40.0  # µS
 _RRAM_SIGMA = {1.0: (0.348, 16.030, -43.853, 45.393, -16.815), 86400.0: (0.701, 22.086, -50.773, 47.095, -16.458)}
 
@@ -62,6 +63,19 @@ def table(
     return (programmed := np.maximum(wanted + errors, 0)), programmed
 
 
+def _retention_errors(wanted: np.ndarray, age: float, rng: np.random.Generator, device: DevicePhysics) -> np.ndarray:
+    """Measured ones, interpolated in the conductance and in the logarithm of the age. They start from none."""
+    points = np.array(device.retention)
+    ages = np.unique([0, *points[:, 0]])
+    errors, draw = np.zeros(wanted.shape), rng.standard_normal(wanted.shape, dtype=np.float32)
+    for index, measured in enumerate(ages):
+        _, conductance, sigma, mean = points[points[:, 0] == measured].T
+        share = np.interp(math.log1p(age), np.log1p(ages), np.arange(len(ages)) == index)
+        if share and len(conductance):
+            errors += share * (np.interp(wanted, conductance, mean) + np.interp(wanted, conductance, sigma) * draw)
+    return errors
+
+
 @cache
 def device_model(name: str) -> DeviceModel:
     built_in: dict[str, DeviceModel] = {each.__name__: each for each in (ideal, pcm, rram, table)}
@@ -80,12 +94,17 @@ def ages(device: DevicePhysics) -> bool:
     """Whether time changes such devices. A plug-in's model can only be asked."""
     wanted, model = np.linspace(0, 1, 64, dtype=np.float32), device_model(device.model)
     young, old = (model(wanted, age, np.random.default_rng(0), device)[1] for age in (0.0, 1e11))
-    return not np.array_equal(young, old)
+    return bool(device.retention) or not np.array_equal(young, old)
 
 
 def check_age(target: AnalogTarget, age: float | None) -> None:
-    """Refuse an age that would pass for a test of ageing, and change nothing."""
-    if age not in (None, target.device.age) and not ages(target.device):
+    """Refuse an age that would pass for a test of ageing, and change nothing or rest on no measurement."""
+    devices = [target.device, *(kind.device for _, kind in target.kinds)]
+    if age and age > (greatest := min(device.greatest_age for device in devices)):
+        raise CimcError(
+            f"the retention table of {target.name} ends at {age_text(greatest)}", "ask for an age within the table"
+        )
+    if age not in (None, target.device.age) and not any(map(ages, devices)):
         raise CimcError(
             f"{target.name} does not age: its device model is {target.device.model}",
             'leave out the age, or use a target whose device.model ages, such as "pcm" or "rram"',
@@ -100,6 +119,8 @@ def physical_cells(
     paired = target.encoding.cells == "differential"
     wanted = np.maximum(np.stack([cells, -cells] if paired else [cells]), 0).astype(np.float32) / largest
     states = np.stack(device_model(device.model)(wanted, age, rng, device))
+    if device.retention:
+        states[1] = np.maximum(states[1] + _retention_errors(wanted, age, rng, device), 0)
     if device.stuck_low or device.stuck_high:
         fate = rng.random(wanted.shape, dtype=np.float32)
         states = np.where(fate < device.stuck_low, 0, np.where(fate >= 1 - device.stuck_high, 1, states))
@@ -109,12 +130,11 @@ def physical_cells(
     return aged, before / now if device.drift_compensation and now else 1.0
 
 
-@cache
 @lru_cache(maxsize=64)
 def cell_error(target: AnalogTarget) -> float:
     """The root mean square of a typical cell's error at the target's age, in cell units."""
-    sigma = target.noise.programming * target.cell.largest
     largest = target.cell.largest
+    sigma = largest * math.hypot(target.noise.programming, target.noise.short_term * math.sqrt(_TYPICAL_CELL))
     if not target.device.changes_cells:
         return sigma
     rng = np.random.default_rng(0)

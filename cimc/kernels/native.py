@@ -17,11 +17,11 @@ from cimc.kernels.pulses import pulse_table
 _WEIGHTED, _RESCALED, _PROBED = range(3)
 _LANES = 16
 
-_POINTERS = "codes bases ids tiles tables places factors out clamped"
+_POINTERS = "codes bases ids tiles tables thresholds results factors out clamped"
 _INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses digit_bits zero_point plain
-    adc_low adc_high seed threads"""
-_OF_A_TILE = """cells shaded magnitudes start runs gains offsets
-    run_count rows depth column columns part cell_shift table copies stretch"""
+    adc_low adc_high threshold_count square_shift seed threads"""
+_OF_A_TILE = """cells shaded magnitudes whole_magnitudes start runs gains offsets weights
+    run_count rows depth column columns part cell_shift table copies next_gains stretch"""
 # As `Tile` in csrc/fused.c. A pointer takes 64 bits there, on the processors that have a path in C.
 _TILE = np.dtype(
     [(name, np.int64) for name in _OF_A_TILE.split()]
@@ -41,7 +41,7 @@ class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS.split()),
         *((name, ctypes.c_int64) for name in _INTEGERS.split()),
-        *((name, ctypes.c_double) for name in ("cell_unit", "read_step")),
+        *((name, ctypes.c_double) for name in ("cell_unit", "read_step", "squared_step")),
         ("rescale", _Rescale),
     )
 
@@ -108,12 +108,17 @@ def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fie
         packed = arrays.packed[key] = _pack(arrays, patches.offsets)
     inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
     threads = library.usable_threads(threads)
-    fields = packed.fields | inputs | {"seed": noise.seed, "read_step": noise.step, "threads": threads} | fields
+    fields = packed.fields | inputs | _of_noise(noise, packed) | {"threads": threads} | fields
     job = _Job(
         **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}
     )
     if library.call("product", (ctypes.POINTER(_Job),), job):
         raise MemoryError("the array kernel could not allocate its buffers")
+
+
+def _of_noise(noise: ReadNoise, packed: _Packed) -> dict[str, Any]:
+    squared_step = noise.squared_step(packed.fields["square_shift"])
+    return {"seed": noise.seed, "read_step": noise.step, "squared_step": squared_step}
 
 
 def _tables(arrays: Arrays, drop_limited: bool = False) -> np.ndarray:
@@ -134,7 +139,8 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
     # x86's byte instructions take unsigned pulses, so signed ones ride on a zero point. Arm's end at 127.
     largest_pulse = int(tables.max()) - int(tables.min())
     largest_cell = max(max(int(each.max()), -int(each.min())) for each in arrays.cells)
-    wide = drops or max(largest_pulse, largest_cell) > 127
+    short_term = target.noise.short_term > 0
+    wide = drops or short_term or max(largest_pulse, largest_cell) > 127
     stretch = (2**15 - 1) // max(2 * largest_pulse * largest_cell, 1)
     zero_point = 0 if wide else -int(tables.min())
     records, buffers, by_rows = np.zeros(len(arrays.tiles), _TILE), [], {}
@@ -147,19 +153,26 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
         sides = (
             [_words(each[:, order], wide)[0] for each in (periphery.shaded, np.abs(cells))] if drops else [words] * 2
         )
+        sides.append(_words(arrays.magnitudes(index)[:, order], wide)[0] if short_term else words)
         held = [words, *sides, totals * np.int32(-zero_point), runs]
         held += [_with_slack(each, np.float32) for each in (periphery.gains, periphery.offsets)]
+        held.append(np.array(arrays.weights(index), np.int32))
         buffers += held
         sizes = len(runs), block.rows, words.shape[1], block.column, block.columns, tile.part
         digits = tile.cell * target.cell.bits, levels.index(tile.dac_level), tile.copies
         factors = periphery.load, periphery.compensation, np.float32(tile.zero * tile.gain(target))
-        records[index] = (*(each.ctypes.data for each in held), *sizes, *digits, stretch, *factors)
+        next_gains = block.columns if len(periphery.gains) > 1 else 0
+        records[index] = (*(each.ctypes.data for each in held), *sizes, *digits, next_gains, stretch, *factors)
     # Digits by sign and magnitude, of up to 4 bits, are sliced by a byte shuffle.
     standard = target.encoding.conversion == "each-pulse" and arrays.places[-1] > 0
+    even = not (short_term or target.adc.thresholds or target.adc.gain_per == "pulse")
     fields = {
         "tiles": records,
         "tables": tables,
-        "places": np.array(arrays.places, np.int32),
+        "thresholds": np.array(target.adc.thresholds, np.float32),
+        "results": np.array(target.adc.results(), np.int32),
+        "threshold_count": len(target.adc.thresholds),
+        "square_shift": arrays.square_shift if short_term else 0,
         "tile_count": len(arrays.tiles),
         "parts": arrays.parts,
         "columns": arrays.columns,
@@ -169,7 +182,10 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
         "pulses": len(arrays.places),
         "digit_bits": target.dac.bits if standard and target.dac.bits <= 4 and not wide else 0,
         "zero_point": zero_point,
-        "plain": arrays.places[-1] > 0 and not arrays.peripheries and not any(tile.zero for tile in arrays.tiles),
+        "plain": even
+        and arrays.places[-1] > 0
+        and not arrays.peripheries
+        and not any(tile.zero for tile in arrays.tiles),
         "adc_low": target.adc.codes[0],
         "adc_high": target.adc.codes[1],
         "cell_unit": 1 / arrays.steps,

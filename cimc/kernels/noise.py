@@ -25,21 +25,28 @@ class ReadNoise:
 
     sigma: float = 0.0
     seed: int = 0
+    short_term: float = 0.0  # the sigma that a pulse of 1 adds through a cell of 1
 
     @classmethod
-    def drawn(cls, sigma: float, rng: np.random.Generator) -> Self:
-        return cls(sigma, int(rng.integers(2**63)))
+    def drawn(cls, target: AnalogTarget, rng: np.random.Generator, share: float = 1.0) -> Self:
+        """With `share` of the target's noise."""
+        short_term = share * target.noise.short_term * math.sqrt(target.cell.largest)
+        return cls(share * target.noise.read, int(rng.integers(2**63)), short_term)
 
     @property
     def step(self) -> float:
         return self.sigma / _BYTE_SUM_SIGMA
 
-    def draw(self, ids: np.ndarray, tile: int, pulses: int, columns: int) -> np.ndarray:
-        """The noise of one tile at some positions, as [position, pulse, column]."""
+    def squared_step(self, square_shift: int) -> float:
+        """What one unit of a sum of shortened `pulse² · |cell|` adds to the square of the step."""
+        return (self.short_term / _BYTE_SUM_SIGMA) ** 2 * 2**square_shift
+
+    def draw(self, ids: np.ndarray, tile: int, pulses: int, columns: int, steps: np.ndarray | np.float32) -> np.ndarray:
+        """The noise of one tile at some positions, as [position, pulse, column], with one step or one for each."""
         keys = _mix(ids.astype(np.uint32) + np.uint32(self.seed % 2**32))
         keys = _mix(keys + np.uint32(((self.seed >> 32) + tile * int(_GOLDEN)) % 2**32))
         hashes = _mix(keys[:, None] + np.arange(pulses * columns, dtype=np.uint32) * _GOLDEN)
-        return (_byte_sums(hashes) * np.float32(self.step)).reshape(-1, pulses, columns)
+        return _byte_sums(hashes).reshape(-1, pulses, columns) * steps
 
 
 def _byte_sums(hashes: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cimc.kernels.adc import converted
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches
@@ -36,10 +37,11 @@ def rescaled(arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: R
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, drop_limited: bool) -> np.ndarray:
     out = np.zeros((2, len(patches.bases), len(arrays.places), arrays.parts, arrays.columns), np.float32)
     for positions in _spans(arrays, patches):
+        ids = _ids(patches, positions)
         for index, tile in enumerate(arrays.tiles):
             codes = patches.matrix(positions, tile.row_slice)
             out[0, positions, :, tile.part, tile.column_slice] = _partial_sums(arrays, index, codes, drop_limited)
-            out[1, positions, :, tile.part, tile.column_slice] = _errors(arrays, index, patches, positions, noise)
+            out[1, positions, :, tile.part, tile.column_slice] = _errors(arrays, index, codes, ids, noise, drop_limited)
     return out
 
 
@@ -68,30 +70,40 @@ def _partial_sums(arrays: Arrays, index: int, codes: np.ndarray, drop_limited: b
     return (sums * tile.copies).astype(np.float32).swapaxes(0, 1) / arrays.steps
 
 
+def _ids(patches: Patches, positions: slice) -> np.ndarray:
+    return np.arange(positions.start, positions.stop) if patches.ids is None else patches.ids[positions]
+
+
 def _errors(
-    arrays: Arrays, index: int, patches: Patches, positions: slice, noise: ReadNoise
+    arrays: Arrays, index: int, codes: np.ndarray, ids: np.ndarray, noise: ReadNoise, drop_limited: bool = False
 ) -> np.ndarray | np.float32:
-    ids = np.arange(positions.start, positions.stop) if patches.ids is None else patches.ids[positions]
-    return (
-        noise.draw(ids, index, len(arrays.places), arrays.tiles[index].block.columns) if noise.sigma else np.float32(0)
-    )
+    if not (noise.sigma or noise.short_term):
+        return np.float32(0)
+    tile = arrays.tiles[index]
+    step: np.ndarray | np.float32 = np.float32(noise.step)
+    if noise.short_term:
+        table = pulse_table(arrays.target, arrays.input_bits, arrays.signed, tile.dac_level, drop_limited)
+        shift = arrays.square_shift
+        squares = np.take((table**2 + (1 << shift >> 1)) >> shift, codes, axis=1, mode="wrap").astype(np.float64)
+        powers = (squares @ arrays.magnitudes(index).T.astype(np.float64)).astype(np.int32) * tile.copies
+        step = np.sqrt(step * step + powers.swapaxes(0, 1).astype(np.float32) * np.float32(noise.squared_step(shift)))
+    return noise.draw(ids, index, len(arrays.places), tile.block.columns, step)
 
 
 def _accumulators(
     arrays: Arrays, patches: Patches, positions: slice, noise: ReadNoise, clamped: np.ndarray | None = None
 ) -> Iterator[tuple[Tile, np.ndarray]]:
     target = arrays.target
-    places = np.array(arrays.places, np.int32)[:, None]
+    ids = _ids(patches, positions)
     for index, tile in enumerate(arrays.tiles):
         inputs = patches.matrix(positions, tile.row_slice)
         periphery = arrays.periphery(index)
-        sums = _partial_sums(arrays, index, inputs) + _errors(arrays, index, patches, positions, noise)
+        sums = _partial_sums(arrays, index, inputs) + _errors(arrays, index, inputs, ids, noise)
         analog = sums * periphery.gains + periphery.offsets
-        held = analog.clip(*target.adc.codes)
         if clamped is not None:
-            clamped[positions, tile.column_slice] += (held != analog).sum(1, dtype=np.float32)
-        codes = np.rint(held).astype(np.int32)
-        acc = (codes * places).sum(1, dtype=np.int32)
+            clamped[positions, tile.column_slice] += (analog.clip(*target.adc.codes) != analog).sum(1, dtype=np.float32)
+        weights = np.array(arrays.weights(index), np.int32)[:, None]
+        acc = (converted(analog, target.adc) * weights).sum(1, dtype=np.int32)
         if periphery.compensation != 1:
             acc = np.rint(acc.astype(np.float32) * periphery.compensation).astype(np.int32)
         if tile.zero:

@@ -1,14 +1,18 @@
 """A layer's tile map: which part of its matrix stands where, how often, and how the results combine."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
 from typing import NamedTuple, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from cimc.hardware.costs import Load
 from cimc.hardware.target import MOST_COUNT, AnalogTarget
 from cimc.kernels.patches import Window
+from cimc.kernels.positions import Shifts
 from cimc.kernels.tiling import Block, most_copies, split_evenly
 
 
@@ -32,15 +36,31 @@ class MappedTile:
     first_copy: NonNegativeInt = 0
     column_copies: PositiveInt = 1  # side by side; a block's other copies are in other tiles
     positions: tuple[PositiveInt, ...] = ()  # neighbouring outputs that one read gives, along each axis
-    replica: NonNegativeInt = 0  # replicas hold the same cells, and take turns at the positions
+    replica: NonNegativeInt = 0  # replicas hold the same cells, and take turns at the reads
     places: tuple[Place, ...] = ()  # one a digit, from the least significant
 
     def footprint(self, block: Block, window: Window) -> tuple[int, int]:
         """The rows and columns that it takes. Several positions read a larger window through shifted kernels."""
-        rows, columns = block.rows, block.columns
-        for count, taps, stride in zip(self.positions, window.kernel, window.stride, strict=False):
-            rows, columns = -(-rows * (taps + (count - 1) * stride) // taps), columns * count
-        return rows * self.row_copies, columns * self.column_copies
+        large = Shifts(window, self.positions).block(block)
+        return large.rows * self.row_copies, large.columns * self.column_copies
+
+
+class Turn(NamedTuple):
+    """What an array reads at once: some digits of a mapped tile, side by side."""
+
+    tile: int  # its number in the map
+    digits: range
+    rows: int  # of one copy
+    row_copies: int
+    columns: int  # of one digit
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.row_copies
+
+    @property
+    def width(self) -> int:
+        return self.columns * len(self.digits)
 
 
 @dataclass(frozen=True)
@@ -52,15 +72,49 @@ class TileMap:
 
     @classmethod
     def of(
-        cls, blocks: Sequence[Block], target: AnalogTarget, column_copies: int = 1, row_copies: int | None = None
+        cls,
+        blocks: Sequence[Block],
+        target: AnalogTarget,
+        column_copies: int = 1,
+        row_copies: int | None = None,
+        shifts: Shifts = Shifts(Window()),  # noqa: B008 (frozen)
+        replicas: int = 1,
+        abreast: int = 1,
     ) -> Self:
         """The usual map: row copies as far as they fit, and column copies in as few arrays as hold them."""
-        tiles = [
-            MappedTile(number, min(row_copies or MOST_COUNT, most_copies(block, target)), first, count)
-            for number, block in enumerate(blocks)
-            for first, count in split_evenly(column_copies, target.array.columns // block.columns)
-        ]
+        large, widest = [shifts.block(block) for block in blocks], Counter[int | None]()
+        for block in large:
+            widest[block.stack] = max(widest[block.stack], block.columns)
+        tiles = []
+        for replica, (number, block) in product(range(replicas), enumerate(large)):
+            width = abreast * (block.columns if block.stack is None else widest[block.stack])
+            rows = max(1, min(row_copies or MOST_COUNT, most_copies(block, target)))
+            for first, count in split_evenly(column_copies, max(1, target.array.columns // width)):
+                tiles.append(MappedTile(number, rows, first, count, shifts.positions, replica))
         return cls(tuple(blocks), tuple(tiles))
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.tiles[0].positions
+
+    @property
+    def replicas(self) -> int:
+        return max(tile.replica for tile in self.tiles) + 1
+
+    def stacks(self, window: Window, target: AnalogTarget, weight_bits: int) -> list[list[Turn]]:
+        """What must stand in one array, one below the other, in the order of the tiles."""
+        cells, abreast, shifts = (
+            target.cells(weight_bits),
+            target.cells_abreast(weight_bits),
+            Shifts(window, self.positions),
+        )
+        large, found = [shifts.block(block) for block in self.blocks], dict[tuple[int, ...], list[Turn]]()
+        for (number, tile), first in product(enumerate(self.tiles), range(0, cells, abreast)):
+            block = large[tile.block]
+            name = (number, first) if block.stack is None else (block.stack, tile.replica, tile.first_copy, first)
+            digits, columns = range(first, first + abreast), block.columns * tile.column_copies
+            found.setdefault(name, []).append(Turn(number, digits, block.rows, tile.row_copies, columns))
+        return list(found.values())
 
     @property
     def column_copies(self) -> int:
@@ -91,7 +145,17 @@ class TileMap:
             if tile.block >= len(self.blocks) or len(tile.positions) not in (0, len(window.kernel)):
                 yield "a tile does not suit the layer"
                 return
-            height, width = tile.footprint(self.blocks[tile.block], window)
+            block = self.blocks[tile.block]
+            if tile.positions != self.positions or tile.replica >= replicas:
+                yield "its tiles differ in their positions, or its replicas are not numbered from 0"
+                return
+            if set(tile.positions) - {1} and not can_shift(block, rows, columns // window.groups, target):
+                yield "several positions a read need whole kernels in one tile, and differential cells"
+                return
+            height, width = tile.footprint(block, window)
+            if target.array.rows_at_once < height <= target.array.rows:
+                yield f"a tile has {height} rows on at once, and the array allows {target.array.rows_at_once}"
+                return
             corners = [place[1:] for place in tile.places] or [(0, 0)]
             if any(
                 row + height > target.array.rows or column + width > target.array.columns for row, column in corners
@@ -116,6 +180,32 @@ class TileMap:
             strip.append((block.row % rows, min(block.rows, rows)))
         row_cuts = set(map(tuple, cuts.values()))
         return len(row_cuts) == 1 and _fills(row_cuts.pop(), rows) and _fills(sorted(cuts), columns)
+
+
+def can_shift(block: Block, rows: int, columns: int, target: AnalogTarget) -> bool:
+    """Whether a block of a layer whose groups are `rows` × `columns` can give several positions a read.
+
+    The share of offset-coded cells is taken off for all of a tile's rows, so none of its cells may be idle.
+    """
+    whole = block.rows % rows == block.columns % columns == 0
+    return whole and block.stack is None and target.encoding.cells != "offset"
+
+
+def extent(stack: Sequence[Turn]) -> tuple[int, int]:
+    """The rows and columns that a stack takes."""
+    return sum(turn.height for turn in stack), max(turn.width for turn in stack)
+
+
+def fits(stack: Sequence[Turn], target: AnalogTarget) -> bool:
+    height, width = extent(stack)
+    on_at_once = max(turn.height for turn in stack)
+    return height <= target.array.rows and width <= target.array.columns and on_at_once <= target.array.rows_at_once
+
+
+def load_of(stacks: Iterable[Sequence[Turn]], target: AnalogTarget) -> Load:
+    """Of arrays that each hold one of these stacks."""
+    loads = (Load.of_array(target, [(turn.rows, turn.row_copies, turn.width) for turn in stack]) for stack in stacks)
+    return reduce(Load.beside, loads, Load())
 
 
 def _fills(pieces: Sequence[tuple[int, int]], total: int) -> bool:

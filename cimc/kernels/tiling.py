@@ -1,5 +1,6 @@
 """How a weight matrix is cut into tiles and cells."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
@@ -8,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cimc import limits
-from cimc.hardware.target import AnalogTarget
+from cimc.hardware.target import AnalogTarget, held_bits
 
 
 class Block(NamedTuple):
-    """The rows and columns of a layer's matrix that go to one array.
+    """The rows and columns of a layer's matrix that are read at once.
 
     A grouped layer's matrix is block-diagonal. `row_tile` counts the blocks above this one in the same columns.
+    Blocks of one `stack` stand one below the other in the same array, which cannot have all their rows on at once.
     """
 
     row: int
@@ -22,6 +24,7 @@ class Block(NamedTuple):
     column: int
     columns: int
     row_tile: int
+    stack: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Tile:
     zero: int = 0  # with offset-coded cells, the value that stands for a weight of 0
     column_copy: int = 0
     number: int = 0  # of its block, in the layer
+    owner: tuple[int, int] = (0, 0)  # the cell and the block whose gains it has
+    adc_levels: tuple[int, ...] = ()  # in place of `adc_level`: one for each pulse or column, where the chip has that
 
     def gain(self, target: AnalogTarget) -> float:
         """From one copy's sum of digits times cells to the ADC's codes."""
@@ -58,31 +63,43 @@ def split_evenly(total: int, limit: int) -> list[tuple[int, int]]:
     return [(start, end - start) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-def blocks_of(rows: int, columns: int, groups: int, target: AnalogTarget, most_rows: int | None = None) -> list[Block]:
-    """The blocks of a layer whose `groups` groups each have `rows` rows and `columns` columns."""
+def blocks_of(
+    rows: int, columns: int, groups: int, target: AnalogTarget, most_rows: int | None = None, abreast: int = 1
+) -> list[Block]:
+    """The blocks of a layer whose `groups` groups each have `rows` rows and `columns` columns.
+
+    A weight takes `abreast` columns of an array.
+    """
     array = target.array
-    most_rows = min(most_rows or target.array.rows, target.array.rows)
+    height, width = min(most_rows or array.rows, array.rows), max(1, array.columns // abreast)
+    at_once = min(height, array.rows_at_once)
     # The offset of offset-coded cells is taken off for a whole tile, so their groups cannot share one.
     most_groups = 1 if target.encoding.cells == "offset" else array.max_groups or groups
-    packed = min(most_rows // rows, array.columns // columns, most_groups)
-    blocks = -(-groups // packed) if packed else groups * -(-rows // most_rows) * -(-columns // array.columns)
-    limits.TILES.check(blocks, f"on these arrays, a layer of {rows} × {groups * columns} weights")
-    if packed:
-        return [
-            Block(first * rows, count * rows, first * columns, count * columns, 0)
-            for first, count in split_evenly(groups, packed)
-        ]
-    return [
-        Block(group * rows + row, height, group * columns + column, width, row_tile)
-        for group in range(groups)
-        for row_tile, (row, height) in enumerate(split_evenly(rows, most_rows))
-        for column, width in split_evenly(columns, array.columns)
+    packed = max(1, min(height // rows, width // columns, most_groups))
+    count = -(-groups // max(1, min(packed, at_once // rows))) * -(-rows // at_once) * -(-columns // width)
+    limits.TILES.check(count, f"on these arrays, a layer of {rows} × {groups * columns} weights")
+    cuts = [
+        (piece, start + row, size)
+        for piece, (start, whole) in enumerate(split_evenly(rows, height))
+        for row, size in split_evenly(whole, at_once)
     ]
+    found = []  # each block with what names its array
+    for run, (first, length) in enumerate(split_evenly(groups, packed)):
+        for offset, together in split_evenly(length, max(1, at_once // rows)):
+            group = first + offset
+            for (row_tile, (piece, row, size)), (column, strip) in product(
+                enumerate(cuts), split_evenly(columns, width)
+            ):
+                block = Block(group * rows + row, together * size, group * columns + column, together * strip, row_tile)
+                found.append((block, (run, piece, column)))
+    sharing = Counter(name for _, name in found)
+    stacks = {name: number for number, name in enumerate(sharing) if sharing[name] > 1}
+    return [block._replace(stack=stacks.get(name)) for block, name in found]
 
 
 def most_copies(block: Block, target: AnalogTarget) -> int:
     """How many times a block's rows may stand in one array."""
-    fitting = target.array.rows // block.rows
+    fitting = target.array.rows_at_once // block.rows if block.stack is None else 1
     return min(fitting, target.array.max_copies or fitting)
 
 
@@ -93,14 +110,20 @@ def tiles_of(
     gains: Callable[[int, int], Sequence[int]],
     column_copies: int = 1,
 ) -> list[Tile]:
-    """A layer's tiles, block by block. `gains` gives the DAC level, ADC level and row copies for a cell and a block."""
+    """A layer's tiles, block by block. `gains` gives the DAC level, ADC level and row copies for a cell and a block.
+
+    Cells that stand side by side have the gains of the top one. With gains by array, a stack has its first block's.
+    """
     zeros = split_cells(np.zeros((), np.int16), weight_bits, target).tolist()
-    tiles = []
+    tiles, first_of_stack = [], dict[int | None, int]()
     for number, block in enumerate(blocks):
+        shared = block.stack is not None and target.array.gain_scope == "array"
+        leader = first_of_stack.setdefault(block.stack, number) if shared else number
         for copy, (cell, zero) in product(range(column_copies), enumerate(zeros)):
             part = (block.row_tile * column_copies + copy) * len(zeros) + cell
-            dac_level, adc_level, row_copies = gains(cell, number)
-            tiles.append(Tile(block, cell, part, dac_level, adc_level, row_copies, zero, copy, number))
+            owner = len(zeros) - 1 if target.cell.side_by_side else cell, leader
+            dac_level, adc_level, row_copies = gains(*owner)
+            tiles.append(Tile(block, cell, part, dac_level, adc_level, row_copies, zero, copy, number, owner))
     return tiles
 
 
@@ -120,7 +143,7 @@ def split_cells(codes: np.ndarray, weight_bits: int, target: AnalogTarget) -> np
     codes = codes.astype(np.int16, copy=False)
     shifts = range(0, target.cells(weight_bits) * target.cell.bits, target.cell.bits)
     if target.encoding.cells == "offset":
-        lifted = codes.astype(np.int32) + 2 ** (weight_bits - 1)
+        lifted = codes.astype(np.int32) + 2 ** (held_bits(weight_bits, True) - 1)
         return np.stack([lifted >> shift & target.cell.largest for shift in shifts]).astype(np.int16)
     if len(shifts) == 1:
         return codes[None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -106,6 +106,10 @@ class Adapter(Op):
         if rank:
             steps = onnx.Transpose(steps, perm=[0, rank + 1, *range(1, rank + 1)])
         return onnx.Add(inputs[0], onnx.Mul(steps, np.float32(self.rescale.step())))
+
+    def program_settings(self) -> dict[str, Any]:
+        steps = {"input_step": self.layer.source.step().item(), "step": self.rescale.step()}
+        return dict(zip(("down", "up", "unit"), self._integers(), strict=True)) | steps | {"window": self.layer.window}
 
     def details(self) -> list[str]:
         return [f"rank={len(self.down)} on the host"]

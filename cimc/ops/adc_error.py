@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cimc.hardware.target import AnalogTarget
+from cimc.hardware.target import Adc, AnalogTarget
 from cimc.kernels.devices import cell_error
 
 # Clipping takes from the strongest signals in every layer alike, so its errors add up where random ones do not.
@@ -31,7 +31,7 @@ def scatter_of(pulses: Tensor, target: AnalogTarget, dithered: bool, row_copies:
 
 
 def adc_error(
-    sums: Tensor, scatter: Tensor, places: Tensor, gains: Tensor, codes: tuple[int, int], shares: Tensor | None = None
+    sums: Tensor, scatter: Tensor, places: Tensor, gains: Tensor, adc: Adc, shares: Tensor | None = None
 ) -> AdcError:
     """The error for `sums[pulse, position, column]` at each gain, where `scatter` is their variance over copies.
 
@@ -42,11 +42,21 @@ def adc_error(
     shares = sums.new_full(sums.shape[1:2], 1 / sums.shape[1]) if shares is None else shares
     for gain in gains.tolist():
         analog = sums * gain
-        inside = analog.clamp(*codes)
-        sameness = torch.exp(-2 * math.pi**2 * gain**2 * scatter)
-        rounding = torch.tensordot(places, inside.round().sub_(inside).mul_(sameness), 1)
+        inside = analog.clamp(*adc.codes)
+        results, squared_widths = _converted(inside, adc)
+        sameness = torch.exp(-2 * math.pi**2 * gain**2 * scatter / squared_widths)
+        rounding = torch.tensordot(places, results.sub_(inside).mul_(sameness), 1)
         clamping = torch.tensordot(places, inside.sub_(analog), 1)
         shared.append(shares @ rounding.square_().add_(clamping.square_(), alpha=CLIPPING_WEIGHT) / gain**2)
-        random = shares @ torch.tensordot(places.square(), 1 - sameness.square(), 1) / (12 * gain**2)
+        random = shares @ torch.tensordot(places.square(), (1 - sameness.square()) * squared_widths, 1) / (12 * gain**2)
         own.append(random.expand_as(shared[-1]))
     return AdcError(torch.stack(shared), torch.stack(own))
+
+
+def _converted(analog: Tensor, adc: Adc) -> tuple[Tensor, Tensor | float]:
+    """The results, and the squared width of each one's code."""
+    if not adc.thresholds:
+        return analog.round(), 1.0
+    results = analog.new_tensor(adc.results())
+    codes = torch.bucketize(analog.contiguous(), analog.new_tensor(adc.thresholds), right=True)
+    return results[codes], torch.gradient(results)[0].square()[codes]

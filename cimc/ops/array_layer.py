@@ -12,13 +12,14 @@ from pydantic import FiniteFloat
 from torch import Tensor
 
 from cimc.errors import CimcError
-from cimc.hardware.target import MOST_BITS, AnalogTarget
+from cimc.hardware.target import MOST_BITS, AnalogTarget, held_bits
+from cimc.kernels.adc import accumulator_gain
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.patches import Patches, code_type, patches_of
-from cimc.kernels.tile_map import MappedTile, Place, TileMap
-from cimc.kernels.tiling import Tile, dithered, split_cells, spread, weights_of
+from cimc.kernels.positions import Shifts
+from cimc.kernels.tile_map import MappedTile, Place, TileMap, fits
+from cimc.kernels.tiling import Block, Tile, dithered, split_cells, spread, weights_of
 from cimc.ops import array_product
-from cimc.ops.base import Cost
 from cimc.ops.execution import Mode
 from cimc.ops.gains import Gains
 from cimc.ops.layer import Layer
@@ -41,14 +42,15 @@ class Rectangle:
     mapped: MappedTile
     copies: list[Tile]  # side by side
     place: Place | None
+    block: Block  # of one copy; with several positions a read, that is larger than the tiles' own
 
     @property
     def rows(self) -> int:
-        return self.copies[0].block.rows * self.copies[0].copies
+        return self.block.rows * self.copies[0].copies
 
     @property
     def columns(self) -> int:
-        return self.copies[0].block.columns * len(self.copies)
+        return self.block.columns * len(self.copies)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -92,16 +94,26 @@ class ArrayLayer(Layer):
         """As the kernels take them: one for each block, column copy and digit."""
         if not (self.gains and self.tile_map):
             return []
-        return self.gains.tiles(self.tile_map.blocks, self.weight_quantizer.bits, self.weight_quantizer.column_copies)
+        weights, conversions = self.weight_quantizer, len(self.target.conversion_places(*self.drive))
+        return self.gains.tiles(self.tile_map.blocks, weights.bits, weights.column_copies, conversions)
+
+    @property
+    def shifts(self) -> Shifts:
+        return Shifts(self.window, self.tile_map.positions if self.tile_map else ())
+
+    @property
+    def replicas(self) -> int:
+        return self.tile_map.replicas if self.tile_map else 1
 
     def rectangles(self) -> list[Rectangle]:
         """As the arrays hold them: one for each mapped tile and digit."""
         tiles = {(tile.number, tile.column_copy, tile.cell): tile for tile in self.tiles()}
-        found = []
+        found, shifts = [], self.shifts
         for mapped in self.tile_map.tiles if self.tile_map and tiles else ():
             for cell in range(self.target.cells(self.weight_quantizer.bits)):
                 copies = [tiles[mapped.block, mapped.first_copy + copy, cell] for copy in range(mapped.column_copies)]
-                found.append(Rectangle(mapped, copies, mapped.places[cell] if cell < len(mapped.places) else None))
+                place = mapped.places[cell] if cell < len(mapped.places) else None
+                found.append(Rectangle(mapped, copies, place, shifts.block(copies[0].block)))
         return found
 
     def set_bits(self, input_bits: int | None = None, weight_bits: int | None = None) -> None:
@@ -110,7 +122,8 @@ class ArrayLayer(Layer):
         if self.gains and self.mode.bit_aligned and input_bits and input_bits != self.source.bits:
             # Pulses shrink only once the whole input is narrower than one of them.
             widest = MOST_BITS if self.target.encoding.conversion == "once" else self.target.dac.bits
-            old, new = (min(bits - self.source.signed, widest) for bits in (self.source.bits, input_bits))
+            signed = self.source.signed
+            old, new = (min(held_bits(bits, signed) - signed, widest) for bits in (self.source.bits, input_bits))
             for cell in range(len(self.gains.copies)):
                 self.gains.scale(cell, old - new)
         super().set_bits(input_bits, weight_bits)
@@ -143,22 +156,29 @@ class ArrayLayer(Layer):
         return self.product(x, filters + errors, bias).float()
 
     def patches(self, x: Tensor) -> Patches:
+        """As one position a read sees them."""
+        codes, zero_points = self.input_codes(x)
+        return patches_of(codes, self.window, zero_points)
+
+    def input_codes(self, x: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
+        """With their channels last; and the zero points that are yet to be taken off."""
         self.check_input(x)
         source, x = self.source, x.detach().movedim(self.channel_axis, -1)
         given = self.zero_points()
         zero_points = None if given is None else given.cpu().numpy().astype(code_type(*self.drive))
         if not x.is_floating_point():
-            return patches_of(x.numpy(), self.window, zero_points)
+            return x.numpy(), zero_points
         kind = code_type(source.bits, source.signed)
         codes = encoded(x.float().contiguous(), source.step().detach(), *source.codes, kind)
         if codes is None:
             raise CimcError(f"the input of {self.name} holds NaN", "check the data, and the layers before it")
-        return patches_of(codes, self.window, zero_points)
+        return codes, zero_points
 
     @torch.no_grad()
     def weight_codes(self) -> np.ndarray:
         """[column, row], with rows by kernel position and then by channel. Of column copies, this is the sum."""
-        filters, quantizer = self.filters(), self.weight_quantizer
+        quantizer = self.weight_quantizer
+        filters = quantizer.signs(self.filters()) if quantizer.is_binary else self.filters()
         kind = np.int16 if quantizer.codes[1] + quantizer.column_copies <= 2**15 else np.int32
         codes = encoded(filters.movedim(1, -1).contiguous(), quantizer.step_for(filters), *quantizer.codes, kind)
         if codes is None:
@@ -180,7 +200,7 @@ class ArrayLayer(Layer):
         steps = self.weight_quantizer.step().detach().double().cpu().numpy() * self.source.step().item()
         units = np.zeros((max(tile.part for tile in tiles) + 1, self.columns))
         for tile in tiles:
-            units[tile.part, tile.column_slice] = steps[tile.column_slice] / tile.gain(self.target)
+            units[tile.part, tile.column_slice] = steps[tile.column_slice] / accumulator_gain(tile, self.target)
         return units
 
     def integers(self) -> IntegerRescale:
@@ -196,8 +216,7 @@ class ArrayLayer(Layer):
         """float64 [column]: what centring takes out of the arrays' product, in real units."""
         if (zero_points := self.zero_points()) is None:
             return None
-        steps, filters = self.weight_quantizer.step(), self.filters()
-        codes = (filters / self.weight_quantizer.step_for(filters)).round().clamp(*self.weight_quantizer.codes)
+        steps, codes = self.weight_quantizer.step(), self.weight_quantizer.codes_of(self.filters())
         return self.times_constant(codes.double(), zero_points.double()) * steps * self.source.step()
 
     def result_type(self, *inputs: ValueType) -> ValueType:
@@ -213,23 +232,22 @@ class ArrayLayer(Layer):
         for fault in self.tile_map.faults(self.rows, self.columns, self.window, self.target):
             yield f"the tile map of {self.name} is wrong: {fault}"
             return
-        if any(tile.replica or set(tile.positions) - {1} for tile in self.tile_map.tiles):
-            yield f"{self.name} is mapped with replicas or several positions a read, which no engine runs"
+        stacks = self.tile_map.stacks(self.window, self.target, self.weight_bits or self.weight_quantizer.bits)
+        if not all(fits(stack, self.target) for stack in stacks):
+            yield f"what must stand in one array of {self.name} does not fit"
         elif self.tile_map.column_copies != self.weight_quantizer.column_copies:
             yield f"the tile map of {self.name} does not have the column copies of its weights"
         elif self.gains and self.gains.copies.shape[1:] != (len(self.tile_map.blocks),):
             yield f"{self.name} does not have one gain for each block"
+        elif self.gains and not self.gains.has_its_trims():
+            yield f"{self.name} does not have the gains for each pulse or column that its target has"
         else:
             for rectangle in self.rectangles():
                 if not 1 <= (copies := rectangle.copies[0].copies) <= rectangle.mapped.row_copies:
                     yield f"a tile of {self.name} has no room for {copies} row copies"
 
-    def cost(self, outputs: int) -> Cost | None:
-        rectangles, source = self.rectangles(), self.source
-        rows, columns = sum(each.rows for each in rectangles), sum(each.columns for each in rectangles)
-        return cost_of_reads(
-            self.target, outputs // self.columns, source.bits, source.signed, len(rectangles), rows, columns
-        )
+    def program_settings(self) -> dict[str, Any]:
+        return {}  # the program has it by its key
 
     def to_onnx(self, onnx: "OnnxWriter", *inputs: str) -> str:
         if self.rescale is None:
@@ -266,6 +284,8 @@ class ArrayLayer(Layer):
         line = f"array {place.array}" if place else "no array yet"
         if place and (place.row or place.column):
             line += f" at {place.row},{place.column}"
+        if self.replicas > 1:
+            line += f", replica {rectangle.mapped.replica}"
         rows, columns = tile.row_slice, tile.column_slice
         line += f": rows={rows.start}:{rows.stop} columns={columns.start}:{columns.stop} cell={tile.cell}"
         line += f" copies={tile.copies}"
@@ -273,6 +293,8 @@ class ArrayLayer(Layer):
             line += f" column_copies={tile.column_copy}:{tile.column_copy + len(rectangle.copies)}"
         if self.mode.bit_aligned:
             line += f" dac_level={tile.dac_level} adc_level={tile.adc_level}"
+            if tile.adc_levels:
+                line += f" ({min(tile.adc_levels)}..{max(tile.adc_levels)} by {self.target.adc.gain_per})"
         return line
 
 
@@ -283,7 +305,7 @@ def can_centre(target: AnalogTarget, signed: bool) -> bool:
 
 def driven_codes(bits: int, signed: bool, centred: bool) -> tuple[int, bool]:
     """Centred codes need a sign, and have as many pulses as before."""
-    return (bits + 1, True) if centred else (bits, signed)
+    return (bits + 1, True) if centred else (held_bits(bits, signed), signed)
 
 
 @lru_cache(maxsize=1024)
@@ -291,15 +313,3 @@ def _as_tensor(values: tuple[float, ...], device: torch.device) -> Tensor:
     """A copy to a GPU waits for it, so it is made once."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=torch.float32).to(device)
-
-
-def cost_of_reads(
-    target: AnalogTarget, positions: int, input_bits: int, signed: bool, tiles: int, rows: int, columns: int
-) -> Cost:
-    """The cost of reading some tiles, which have these rows and columns together, at that many positions."""
-    figures = target.cost
-    pulses = positions * len(target.pulse_places(input_bits, signed))
-    conversions = positions * len(target.conversion_places(input_bits, signed)) * columns
-    reads, drives = pulses * tiles, pulses * rows
-    energy = conversions * figures.conversion_pj + reads * figures.array_read_pj + drives * figures.row_drive_pj
-    return Cost(conversions, reads, drives, energy, pulses * figures.pulse_ns)

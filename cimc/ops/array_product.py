@@ -1,7 +1,7 @@
 """Runs an array layer's product: draws or recalls its chip, and calls the kernel that suits the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,20 +26,39 @@ if TYPE_CHECKING:
 
 @dataclass
 class Programmed:
-    arrays: Arrays
+    arrays: Arrays  # as one position sees them; without errors where there are `replicas`
     integers: IntegerRescale | None = None  # folded when eval mode first needs them
+    # On a chip, a layer with replicas or several positions a read has other errors in each: its tiles as they stand.
+    replicas: list[Arrays] = field(default_factory=list)
 
 
 def rescaled(layer: "ArrayLayer", rescale: Rescale, x: Tensor, as_codes: bool) -> Tensor:
     """The exact result of the integer rescale: in real units or, with `as_codes` and on the CPU, as its codes."""
     chip, noise = _as_programmed(layer)
     chip.integers = chip.integers or layer.integers()
+    step = 0 if as_codes and x.is_cpu else rescale.step()
+    if chip.replicas:
+        integers = layer.shifts.rescale(chip.integers)
+        return _in_turns(layer, chip, x, partial(product.rescaled, rescale=integers, noise=noise, step=step))
     if on_gpu := _on_gpu(layer, x):
         return on_gpu.adopt(chip.arrays, noise).rescaled(chip.integers) * rescale.step()
     patches = layer.patches(x)
-    step = 0 if as_codes and x.is_cpu else rescale.step()
     rows = product.rescaled(chip.arrays, patches, chip.integers, noise, torch.get_num_threads(), step)
     return _as_output(layer, rows, patches, x.device)
+
+
+def _in_turns(layer: "ArrayLayer", chip: Programmed, x: Tensor, kernel: Callable[..., np.ndarray]) -> Tensor:
+    """The layer's output, where its replicas take turns at the reads."""
+    codes, zero_points = layer.input_codes(x)
+    patches, count = layer.shifts.patches(codes, zero_points), len(chip.replicas)
+    parts = [
+        kernel(arrays, patches.sample(np.arange(first, len(patches.bases), count)), threads=torch.get_num_threads())
+        for first, arrays in enumerate(chip.replicas)
+    ]
+    rows = np.empty((len(patches.bases), parts[0].shape[1]), parts[0].dtype)
+    for first, part in enumerate(parts):
+        rows[first::count] = part
+    return torch.from_numpy(np.moveaxis(layer.shifts.outputs(rows, codes.shape), -1, layer.channel_axis)).to(x.device)
 
 
 def with_gradients(layer: "ArrayLayer", gains: Gains, x: Tensor, filters: Tensor) -> Tensor:
@@ -77,13 +96,18 @@ def _on_chip(
         return on_gpu.weighted, on_gpu.program(filters, mode.noise_share), lambda: on_gpu
     # Seeded from torch, so that torch.manual_seed governs the noise.
     rng = np.random.default_rng(int(torch.randint(2**62, ())) if layer.training else 0)
-    if fresh_chip:
+    if fresh_chip:  # one draw serves all replicas and positions, as each output meets the same distribution
         codes = layer.weight_codes()
         arrays = programmed(layer.arrays(codes), layer.rows, rng, mode.noise_share)
-        noise = ReadNoise.drawn(layer.target.noise.read * mode.noise_share, rng)
+        noise = ReadNoise.drawn(layer.target, rng, mode.noise_share)
     else:
         chip, noise = _as_programmed(layer)
         arrays, codes = chip.arrays, None
+        if chip.replicas:
+            units = layer.units(arrays.tiles).astype(np.float32)
+            kernel = partial(product.weighted, factors=layer.shifts.by_column(units), noise=noise)
+            residuals = partial(GainResiduals, arrays, layer.patches(x), noise, units, rng)
+            return lambda _: (_in_turns(layer, chip, x, kernel), None), None, residuals
     errors = _cell_errors(layer, arrays, codes).to(x.device) if torch.is_grad_enabled() else None
     if on_gpu:
         return on_gpu.adopt(arrays, noise).weighted, errors, lambda: on_gpu
@@ -124,9 +148,14 @@ def _as_programmed(layer: "ArrayLayer") -> tuple[Programmed, ReadNoise]:
 
     def program() -> Programmed:
         rng = np.random.default_rng([*chip.seed, 0])
-        return Programmed(programmed(layer.arrays(), layer.rows, rng, chip.share, chip.age))
+        arrays, shifts = layer.arrays(), layer.shifts
+        if layer.replicas == shifts.count == 1:
+            return Programmed(programmed(arrays, layer.rows, rng, chip.share, chip.age))
+        large, rows = shifts.arrays(arrays, layer.rows), shifts.rows(layer.rows)
+        replicas = [programmed(large, rows, rng, chip.share, chip.age, shifts) for _ in range(layer.replicas)]
+        return Programmed(arrays, replicas=replicas)
 
-    noise = ReadNoise.drawn(layer.target.noise.read * chip.share, chip.reads)
+    noise = ReadNoise.drawn(layer.target, chip.reads, chip.share)
     return layer.programmed.get(program, layer, chip.seed, chip.share, chip.age), noise
 
 

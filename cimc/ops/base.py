@@ -3,30 +3,19 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from cimc.errors import CimcError, first_line
+from cimc.hardware.costs import Cost
 from cimc.ops.values import Real, ValueType
 
 if TYPE_CHECKING:
     from cimc.emit.writer import OnnxWriter
 
 _KINDS: dict[str, type["Op"]] = {}
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What an op takes on the chip for one sample."""
-
-    conversions: float = 0
-    array_reads: float = 0
-    row_drives: float = 0
-    energy_pj: float = 0
-    latency_ns: float = 0
 
 
 class Op(nn.Module):
@@ -95,6 +84,12 @@ class Op(nn.Module):
         An op that does not override this is exported by tracing its `forward` in eval mode.
         """
         raise NotImplementedError
+
+    def program_settings(self) -> dict[str, Any]:
+        """What program.json says of the op in eval mode: JSON values and tensors. By default, all but its links."""
+        return {
+            name: value for name, value in self.field_values().items() if name != "name" and not isinstance(value, Op)
+        }
 
     def writes_onnx(self) -> bool:
         """Whether it is exported by `to_onnx`, rather than by tracing."""

@@ -32,12 +32,10 @@ def takes(target: AnalogTarget, input_bits: int, device: torch.device) -> bool:
 
 @cache
 def _suits(target: AnalogTarget) -> bool:
-    device = target.device
-    physics = (
-        device.changes_cells or device.ir_drop or device.adc_gain or device.adc_offset or target.array.noisy_idle_cells
-    )
+    physics = target.device.has_errors or target.array.noisy_idle_cells or target.noise.short_term
+    even = target.adc.gain_per == "tile" and not target.adc.thresholds
     narrow = target.dac.bits < 8 and target.adc.bits <= 22 and not any(map(target.dac.limits, target.dac.levels))
-    return narrow and not physics and target.encoding == Encoding()
+    return narrow and even and not physics and target.encoding == Encoding()
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def _layout(
     for index, tile in enumerate(tiles):
         width = tile.block.columns
         tables[:, tile.part, tile.column_slice] = np.broadcast_arrays(
-            tile.cell * len(blocks) + tile.number, index, np.arange(width), width
+            tile.owner[0] * len(blocks) + tile.owner[1], index, np.arange(width), width
         )
     edges = np.array([*sorted({block.row % rows for block in blocks}), rows], np.int32)
     row_tile_of = np.repeat(np.arange(len(edges) - 1), np.diff(edges))

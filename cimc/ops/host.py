@@ -1,7 +1,7 @@
 """Ops that differ between training and evaluation, and so cannot be plain ATen calls."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,9 @@ class BatchNorm(Op):
             scale = scale * self.weight
         shift = -self.running_mean * scale
         return scale, shift if self.bias is None else shift + self.bias
+
+    def program_settings(self) -> dict[str, Any]:
+        return dict(zip(("scale", "shift"), (each.float() for each in self.affine()), strict=True))
 
     def details(self) -> list[str]:
         return [f"channels={len(self.running_mean)}" + (" frozen" if self.frozen else "")]

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget
+from cimc.hardware.target import AnalogTarget, Target
 from cimc.kernels.patches import Window
+from cimc.kernels.positions import Shifts
 from cimc.kernels.tile_map import TileMap
 from cimc.kernels.tiling import Block, blocks_of
 from cimc.ops.base import Op
@@ -22,6 +23,7 @@ from cimc.settings import validated
 
 # How the user's parameter holds the weights: (out, in, ...), (in, out), or as a transposed convolution does.
 Layout = Literal["out_in", "in_out", "transposed"]
+AnyTarget = TypeVar("AnyTarget", bound=Target)
 
 
 @dataclass(eq=False, repr=False)
@@ -111,16 +113,22 @@ class Layer(Op):
         """How many inputs meet in one output."""
         return self.weight.numel() // self.columns
 
+    def target_in(self, target: AnyTarget) -> AnyTarget:
+        """The description of the kind of array that its plan puts it on."""
+        return cast(AnyTarget, target.of_kind(self.plan.array_kind)) if isinstance(target, AnalogTarget) else target
+
     def planned_tiles(self, target: AnalogTarget) -> TileMap:
         """The usual tile map for its plan, without places."""
-        return TileMap.of(
-            self.blocks(target), target, self.plan.column_copies, self.pins.copies or self.plan.row_copies
-        )
+        plan, target = self.plan, self.target_in(target)
+        copies, shifts = (plan.column_copies, self.pins.copies or plan.row_copies), Shifts(self.window, plan.positions)
+        abreast = target.cells_abreast(plan.weight_bits or 1)
+        return TileMap.of(self.blocks(target), target, *copies, shifts, plan.replicas, abreast)
 
     def blocks(self, target: AnalogTarget) -> list[Block]:
         """How its plan cuts its matrix."""
-        groups = self.window.groups
-        return blocks_of(self.rows, self.columns // groups, groups, target, self.plan.tile_rows)
+        groups, target = self.window.groups, self.target_in(target)
+        abreast = target.cells_abreast(self.plan.weight_bits or 1)
+        return blocks_of(self.rows, self.columns // groups, groups, target, self.plan.tile_rows, abreast)
 
     def filters(self) -> Tensor:
         """The weights as (out, in, ...), whatever the parameter's layout, and with the input's smoothing undone."""
@@ -214,6 +222,9 @@ class Layer(Op):
             if quantizer and bits and bits != quantizer.bits:
                 quantizer.set_bits(bits)
 
+    def program_settings(self) -> dict[str, Any]:
+        return {"filters": self.quantized_filters(), "bias": self.bias, "window": self.window}
+
     def label(self) -> str:
         return f"conv{self.rank}d" if self.rank else "linear"
 
@@ -238,6 +249,12 @@ class Layer(Op):
                 lines[-1] += " centred"
             if self.plan.column_copies > 1:
                 lines[-1] += f" column_copies={self.plan.column_copies}"
+            if self.plan.positions:
+                lines[-1] += f" positions={'x'.join(map(str, self.plan.positions))}"
+            if self.plan.replicas > 1:
+                lines[-1] += f" replicas={self.plan.replicas}"
+            if self.plan.array_kind:
+                lines[-1] += f" array_kind={self.plan.array_kind}"
         if self.weight_quantizer:
             lines.append(f"weights: {self.weight_quantizer.details()[0]}")
         if self.plan.reason:

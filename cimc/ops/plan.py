@@ -23,6 +23,9 @@ class Pins(Settings):
     copies: Count | None = None  # of its rows
     column_copies: ColumnCopies | None = None
     tile_rows: Count | None = None  # at most; shorter tiles take more arrays, and leave room for more row copies
+    positions: tuple[Count, ...] | None = None  # neighbouring outputs that one read gives, along each axis
+    replicas: Count | None = None
+    array_kind: str | None = None  # one of the target's `kinds`, or "main"
 
 
 class LayerPlan(Settings):
@@ -35,6 +38,9 @@ class LayerPlan(Settings):
     tile_rows: Count | None = None
     row_copies: Count | None = None  # at most; None is as many as fit
     column_copies: ColumnCopies = 1  # dithered; those that do not fit side by side go to further arrays
+    positions: tuple[Count, ...] = ()  # as in the pins; none is one output a read
+    replicas: Count = 1  # of all its tiles, which take turns at the reads
+    array_kind: str | None = None  # None is the main kind
     centred: bool = False  # its arrays get each channel's codes less their mean
     isolated: bool = False  # it holds another layer's huge channels, and is no part of the plain mapping
     fixed: tuple[str, ...] = ()  # the widths that the search must leave as they are

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cimc.kernels import product
+from cimc.kernels.adc import converted
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches
@@ -48,21 +49,18 @@ class GainResiduals:
         self.weight = positions / len(self.ids)
         self.tiles = arrays.tiles
         sample = patches.sample(self.ids)
-        gain, place = np.zeros((2, *units.shape), np.float32)
-        for tile in arrays.tiles:
-            gain[tile.part, tile.column_slice] = tile.adc_level / target.adc.divisor
-            place[tile.part, tile.column_slice] = 2.0 ** (tile.cell * target.cell.bits)
+        gain, place = arrays.gains(), np.zeros((len(arrays.places), *units.shape), np.float32)
+        for index, tile in enumerate(arrays.tiles):
+            weights = np.array(arrays.weights(index))[:, None] * 2.0 ** (tile.cell * target.cell.bits)
+            place[:, tile.part, tile.column_slice] = weights
         sums, errors = product.probed(arrays, sample, noise, threads)
         analog = (sums + errors) * gain
         if any(target.dac.limits(tile.dac_level) for tile in arrays.tiles):
             sums = product.probed(arrays, sample, noise, threads, drop_limited=True)[0]
-        rounded = np.rint(analog)
-        codes = np.clip(rounded, *target.adc.codes)
-        inside = codes == rounded
-        pulse_places = np.array(arrays.places, np.float32)
+        codes, (low, high) = converted(analog, target.adc).astype(np.float32), target.adc.codes
+        inside = (analog >= low - 0.5) & (analog < high + 0.5)
         self.residuals = [
-            np.einsum("psan,s->pan", driven * inside - codes, pulse_places) * (place * units)
-            for driven in (sums * gain, analog)
+            np.einsum("psan,san->pan", driven * inside - codes, place * units) for driven in (sums * gain, analog)
         ]
 
     def gradients(self, grad: Tensor, shape: torch.Size) -> list[Tensor]:
@@ -72,7 +70,7 @@ class GainResiduals:
         for table, residual in zip(tables, self.residuals, strict=True):
             by_column = np.einsum("pan,pn->an", residual, rows.cpu().numpy())
             for tile in self.tiles:
-                table[tile.cell, tile.number] += by_column[tile.part, tile.column_slice].sum() * self.weight
+                table[tile.owner] += by_column[tile.part, tile.column_slice].sum() * self.weight
         return list(torch.from_numpy(tables).to(grad.device))
 
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from cimc.hardware.target import Bits, code_range
+from cimc.hardware.target import Bits, code_range, held_bits
 from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.plan import ColumnCopies
 from cimc.ops.ranges import channel_ranges, tensor_range
-from cimc.ops.rounding import RoundToSteps, Shape, StepOfLogarithm
+from cimc.ops.rounding import RoundToSigns, RoundToSteps, Shape, StepOfLogarithm
 from cimc.ops.values import Codes, ValueType
 
 if TYPE_CHECKING:
@@ -55,6 +55,11 @@ class Quantizer(Op):
         low, high = code_range(self.bits, self.signed)
         return low * self.column_copies, high * self.column_copies
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether its codes are only the two extremes, with no 0 between them."""
+        return self.bits == 1 and self.signed
+
     def step(self) -> Tensor:
         return StepOfLogarithm.apply(self.log_step)
 
@@ -73,6 +78,14 @@ class Quantizer(Op):
         """An input before rounding."""
         return self.scaled(x) / self.step_for(x)
 
+    def signs(self, x: Tensor) -> Tensor:
+        """What binary codes make of a value that has been smoothed, in real units. 0 counts as positive."""
+        return RoundToSigns.apply(x, self.step_for(x) * self.codes[1])
+
+    def codes_of(self, x: Tensor) -> Tensor:
+        """As floats, for a value that has been smoothed."""
+        return ((self.signs(x) if self.is_binary else x) / self.step_for(x)).round().clamp(*self.codes)
+
     def forward(self, x: Tensor) -> Tensor:
         x = self.scaled(x.float())
         if self.training and self.momentum is not None:
@@ -80,6 +93,8 @@ class Quantizer(Op):
         step, (low, high) = self.step_for(x), self.codes
         if not self.rounds:
             return torch.clamp(x, low * step, high * step)
+        if self.is_binary:
+            return self.signs(x)
         return RoundToSteps.apply(x, step, low, high, self.redirection, self.shape)
 
     @torch.no_grad()
@@ -94,7 +109,7 @@ class Quantizer(Op):
 
     def set_bits(self, bits: int) -> None:
         """Change the width in place. A moving average keeps its range, and a trained step scales by a power of two."""
-        largest, dropped = self.codes[1], self.bits - bits
+        largest, dropped = self.codes[1], held_bits(self.bits, self.signed) - held_bits(bits, self.signed)
         self.bits = bits
         self.log_step.data += dropped * math.log(2) if self.momentum is None else math.log(largest / self.codes[1])
 
@@ -105,12 +120,19 @@ class Quantizer(Op):
 
     def _best_range(self, values: Sequence[Tensor]) -> Tensor:
         if self.log_step.ndim:
-            best = channel_ranges(values[0], self.codes[1], self.noise)
+            best = self._channel_ranges(values[0])
+        elif self.is_binary:
+            best = torch.stack([each.abs().sum() for each in values]).sum() / sum(each.numel() for each in values)
         else:
             best = tensor_range(values, self.codes[1], self.signed)
         # An all-zero channel still gets the cells' errors, which the finest step keeps small.
         best = best.where(best > 0, best.where(best > 0, torch.inf).min())
         return best.where(best < torch.inf, self.step().detach() * self.codes[1])
+
+    def _channel_ranges(self, weights: Tensor) -> Tensor:
+        return (
+            weights.flatten(1).abs().mean(1) if self.is_binary else channel_ranges(weights, self.codes[1], self.noise)
+        )
 
     def set_range(self, bound: Tensor) -> None:
         self.log_step.data.copy_((bound / self.codes[1]).log())
@@ -122,7 +144,7 @@ class Quantizer(Op):
         if self.log_step.ndim:
             # A large layer's channels take turns, and each makes up for the steps that it missed.
             some = slice(int(torch.randint(min(stride, len(x)), ())), None, stride)
-            best = channel_ranges(x[some], self.codes[1], self.noise)
+            best = self._channel_ranges(x[some])
             bound[some] = best.lerp(bound[some], momentum**stride).where(best > 0, bound[some])
         else:
             bound = self._best_range([x[::stride] if x.ndim else x]).lerp(bound, momentum)
@@ -135,6 +157,16 @@ class Quantizer(Op):
     def to_onnx(self, onnx: "OnnxWriter", *inputs: str) -> str:
         factors = self.smoothing()
         return onnx.quantized(self, inputs[0] if factors is None else onnx.Mul(inputs[0], factors.cpu().numpy()))
+
+    def program_settings(self) -> dict[str, Any]:
+        low, high = self.codes
+        return {
+            "factors": self.smoothing(),
+            "step": self.step().item(),
+            "low": low,
+            "high": high,
+            "binary": self.is_binary,
+        }
 
     def type_name(self) -> str:
         return f"{'i' if self.signed else 'u'}{self.bits}"

@@ -10,7 +10,7 @@ that chain once a step.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +79,9 @@ class HiddenStates(Op):
     def forward(self, gates: Tensor, state: Tensor) -> Tensor:
         after = float_states(gates, state, self.weight, self.bias, self.cell, self.projection)
         return hidden_part(self.cell, torch.cat([state[None], after[:-1]]))
+
+    def program_settings(self) -> dict[str, Any]:
+        return {"cell": self.cell}
 
 
 @dataclass(eq=False, repr=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
@@ -61,6 +61,8 @@ class Rescale(Op):
     @torch.no_grad()
     def folded(self, units: Tensor, bias: Tensor | None = None) -> IntegerRescale:
         """The integers for inputs that are worth `units[part, channel]` each, from the parameters as they are now."""
+        if self.quantizer and self.quantizer.is_binary:
+            raise CimcError(f"the rescale of {self.name} cannot give 1-bit codes", "compile the model for that width")
         offset = units.new_zeros(1) if bias is None else bias.double()
         if self.norm:
             scale, shift = self.norm.affine()
@@ -126,6 +128,9 @@ class Rescale(Op):
         accumulators = onnx.Unsqueeze(onnx.as_int32(whole), [0])
         channels = () if axis is None else (-1, *[1] * (onnx.rank - 1 - axis))
         return onnx.in_units(self, onnx.rescaled(self, accumulators, (), channels))
+
+    def program_settings(self) -> dict[str, Any]:
+        return {"input_step": 2.0 ** -(self.input_fraction_bits or 0), "axis": self.channel_axis(0)}
 
     def chain(self) -> str:
         """What it folds and what it yields, for IR text."""

@@ -81,6 +81,23 @@ class RoundToSteps(torch.autograd.Function):
         return x_grad, (grad * (codes - held * inside)).sum_to_size(step.shape), None, None, None, None
 
 
+class RoundToSigns(torch.autograd.Function):
+    """`size` where `x` is at least 0, and else `-size`; a NaN stays one.
+
+    The input takes the straight-through gradient within twice `size`, which is as far as each code's own interval goes.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, size: Tensor) -> Tensor:
+        ctx.save_for_backward(x, size)
+        return torch.where(x >= 0, size, torch.where(x < 0, -size, x))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, size = ctx.saved_tensors
+        return grad * (x.abs() <= 2 * size), torch.where(x >= 0, grad, -grad).sum_to_size(size.shape)
+
+
 def encoded(x: Tensor, step: Tensor, low: int, high: int, kind: type[np.integer]) -> np.ndarray | None:
     """The codes of a contiguous tensor, or None where it holds a NaN."""
     if np.dtype(kind).itemsize <= 2 and x.is_cpu and _sweepable(x):

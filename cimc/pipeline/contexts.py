@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -48,7 +48,8 @@ def context_for(
     return context
 
 
-def distance_from_float(graph: Graph, context: Context) -> Distance:
-    """On the held-out samples or, where there are none, on those of the calibration."""
+def distance_from_float(graph: Graph, context: Context) -> tuple[Distance, dict[str, Any]]:
+    """On the held-out samples or, where there are none, on those of the calibration; and the same as a finding."""
     batches = context.held_out or context.batches
-    return distance_of(graph, batches, float_outputs(context.float_model(), batches))
+    distance = distance_of(graph, batches, float_outputs(context.float_model(), batches))
+    return distance, asdict(distance) | {"held_out": bool(context.held_out)}

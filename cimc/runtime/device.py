@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from cimc.hardware.costs import Load, cost_of_windows
 from cimc.hardware.target import AnalogTarget
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
@@ -26,7 +27,7 @@ class Device(Protocol):
     def multiply(self, array: int, tile: TileRecord, codes: np.ndarray, input_bits: int, signed: bool) -> np.ndarray:
         """Drive `codes[M, rows]` into a tile pulse by pulse, and return the shift-added ADC codes as `[M, columns]`.
 
-        Drift compensation, and taking off the share of `tile.zero`, are the driver's work too.
+        Drift compensation, taking off the share of `tile.zero`, and `tile.shift_add`, are the driver's work too.
         """
 
 
@@ -39,14 +40,19 @@ class Simulator:
         self.tally: Counter[str] = Counter()  # of the conversions, array reads and row drives so far
         self._rng = None if seed is None else np.random.default_rng(seed % 2**64)
         self._programmed: dict[tuple[int, TileRecord], Arrays] = {}
+        self._beside: Counter[tuple[int, int, int]] = Counter()  # by the place of a first digit: how many follow it
 
     def program(self, array: int, tile: TileRecord, cells: np.ndarray) -> None:
+        target = self.target.of_kind(self.target.chip_and_kind(array)[1])
         arrays = Arrays(
-            self.target, 8, False, tile.alone(), np.split(cells.T.astype(np.int16, order="C"), tile.column_copies)
+            target, 8, False, tile.alone(), np.split(cells.T.astype(np.int16, order="C"), tile.column_copies)
         )
         if self._rng:
-            arrays = programmed(arrays, tile.rows // tile.groups, self._rng, age=self.age)
+            arrays = programmed(arrays, tile.rows // tile.groups, self._rng, age=self.age, shifts=tile.shifts)
         self._programmed[array, tile] = arrays
+        if tile.shares_read:
+            first = array, tile.array_row, tile.array_column - tile.cell * tile.columns
+            self._beside[first] = max(self._beside[first], tile.cell)
 
     def multiply(self, array: int, tile: TileRecord, codes: np.ndarray, input_bits: int, signed: bool) -> np.ndarray:
         arrays = self._programmed[array, tile]
@@ -54,9 +60,16 @@ class Simulator:
             arrays = self._programmed[array, tile] = replace(arrays, input_bits=input_bits, signed=signed)
         if codes.shape[1:] != (tile.rows,):
             raise ValueError(f"array {array} takes {tile.rows} inputs, not codes of shape {codes.shape}")
-        reads = len(codes) * len(self.target.pulse_places(input_bits, signed))
-        conversions = len(codes) * len(arrays.places) * tile.columns
-        self.tally.update(conversions=conversions, array_reads=reads, row_drives=reads * tile.rows * tile.copies)
-        noise = ReadNoise.drawn(self.target.noise.read, self._rng) if self._rng else product.QUIET
+        self._count(array, tile, len(codes), arrays)
+        noise = ReadNoise.drawn(arrays.target, self._rng) if self._rng else product.QUIET
         patches = patches_of(codes.astype(code_type(input_bits, signed), copy=False), Window())
         return product.accumulated(arrays, patches, noise, default_threads())
+
+    def _count(self, array: int, tile: TileRecord, windows: int, arrays: Arrays) -> None:
+        """Digits that stand side by side are one read, which is counted with the first of them."""
+        if tile.shares_read:
+            return
+        columns = tile.columns * (1 + self._beside[array, tile.array_row, tile.array_column])
+        load = Load.of_array(arrays.target, [(tile.rows, tile.copies, columns)])
+        cost = cost_of_windows(arrays.target, load, windows, arrays.input_bits, arrays.signed)
+        self.tally.update({name: getattr(cost, name) for name in ("conversions", "array_reads", "row_drives")})

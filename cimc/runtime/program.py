@@ -4,20 +4,22 @@ import math
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from cimc.errors import CimcError
 from cimc.hardware.target import AnalogTarget, Bits, code_range
 from cimc.inputs.preprocessing import Preprocessing
 from cimc.inputs.specs import InputSpec
+from cimc.kernels.adc import shift_add_weights
 from cimc.kernels.arrays import IntegerRescale
 from cimc.kernels.patches import Window
+from cimc.kernels.positions import Shifts
 from cimc.kernels.tiling import Block, Tile
 from cimc.settings import Record
-from cimc.storage.formats import read_record, read_tensors, reading, tensor_bytes, write_record
+from cimc.storage.formats import FORMAT, read_record, read_tensors, reading, tensor_bytes, write_record
 
 DOMAIN = "ai.cimc"  # of the custom operators in model.onnx
 
@@ -44,6 +46,11 @@ class TileRecord(Record):
     array_row: NonNegativeInt = 0
     array_column: NonNegativeInt = 0
     cells: str  # the key of its [rows, columns] tensor
+    replica: NonNegativeInt = 0
+    shifts: Shifts | None = None  # where it holds shifted kernels, between which cells are unused
+    shares_read: bool = False  # it is read at once with the digit before it, which stands beside it
+    adc_levels: tuple[PositiveInt, ...] = ()  # in place of `adc_level`: for each pulse, or for each of its columns
+    shift_add: tuple[int, ...] = ()  # with a level for each pulse: what takes the place of each one's place value
 
     def overlaps(self, other: Self) -> bool:
         return all(
@@ -62,13 +69,17 @@ class TileRecord(Record):
 
     def alone(self) -> list[Tile]:
         """Its column copies as the kernels take them, apart from its layer."""
-        blocks = (Block(0, self.rows, first, self.width, 0) for first in range(0, self.columns, self.width))
-        return [Tile(block, 0, 0, self.dac_level, self.adc_level, self.copies, self.zero) for block in blocks]
+        tiles, gains = [], (self.dac_level, self.adc_level, self.copies)
+        for first in range(0, self.columns, self.width):
+            levels = self.adc_levels if self.shift_add else self.adc_levels[first : first + self.width]
+            tiles.append(Tile(Block(0, self.rows, first, self.width, 0), 0, 0, *gains, self.zero, adc_levels=levels))
+        return tiles
 
 
 class ArrayRecord(Record):
     index: NonNegativeInt
     chip: NonNegativeInt
+    kind: str | None = None  # one of the target's `kinds`; None is the main one
     tiles: tuple[TileRecord, ...]
 
 
@@ -85,6 +96,14 @@ class LayerRecord(Record):
     input_factors: str | None = None  # the key of what each channel is multiplied by before it is quantized
     zero_points: str | None = None  # the key of what is taken off each channel's codes, after the padding with zeros
     rescale: str
+    array_kind: str | None = None
+    positions: tuple[PositiveInt, ...] = ()  # neighbouring outputs that one read gives, along each axis
+    read_window: Window | None = None  # the window that the tiles' rows get; None is `window`
+    replicas: PositiveInt = 1
+
+    @property
+    def shifts(self) -> Shifts:
+        return Shifts(self.window, self.positions)
 
 
 class RescaleRecord(Record):
@@ -94,6 +113,27 @@ class RescaleRecord(Record):
     low: int
     high: int
     step: float  # the real value of one unit of the result
+
+
+class Operation(Record):
+    """One step of the dataflow. Its result goes by its `name`."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    arguments: dict[str, Any]
+    shape: tuple[NonNegativeInt, ...] | None  # at the captured size; None for a number or a list
+    dtype: str | None
+    step: float | None  # where its values are whole multiples of one
+
+
+class Timing(Record):
+    """One layer's reads for the first sample, at the captured size."""
+
+    reads: NonNegativeInt
+    read_ns: float  # for all pulses of one window, through all tiles of one replica
+    start_ns: float
+    end_ns: float
 
 
 class Plan(Record):
@@ -109,6 +149,17 @@ class Plan(Record):
     arrays: tuple[ArrayRecord, ...]
     rescales: dict[str, RescaleRecord]
     schedule: tuple[tuple[str, ...], ...]  # stages of layers; a stage needs only those before it
+    operations: tuple[Operation, ...] = ()  # each after those that it reads
+    results: tuple[str, ...] = ()  # the operation that gives each output
+    timing: dict[str, Timing] = Field(default_factory=dict)
+
+
+def program_schema() -> dict[str, Any]:
+    """The JSON Schema of program.json."""
+    schema = Plan.model_json_schema(mode="serialization")
+    schema["properties"] = {"format": {"type": "integer", "minimum": 1, "maximum": FORMAT}} | schema["properties"]
+    heading = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "program.json"}
+    return schema | heading | {"required": ["format", *schema["required"]]}
 
 
 @dataclass(frozen=True)
@@ -150,44 +201,68 @@ class Program:
 
     def check(self) -> None:
         """Raise ValueError for what the target's arrays cannot hold, before any device sees it."""
-        target = self.plan.target
-        if sorted(key for stage in self.plan.schedule for key in stage) != sorted(self.plan.layers):
+        plan = self.plan
+        if sorted(key for stage in plan.schedule for key in stage) != sorted(plan.layers):
             raise ValueError("the schedule does not list each layer once")
-        for array in self.plan.arrays:
-            for one, other in combinations(array.tiles, 2):
-                if one.overlaps(other):
-                    raise ValueError(f"two tiles of array {array.index} overlap")
-                differ = (one.dac_level, one.adc_level) != (other.dac_level, other.adc_level)
-                if differ and target.array.gain_scope == "array":
-                    raise ValueError(f"the tiles of array {array.index} do not share its gains")
+        for array in plan.arrays:
+            kinds = {array.kind, *(plan.layers[tile.layer].array_kind for tile in array.tiles)}
+            if kinds != {plan.target.chip_and_kind(array.index)[1]}:
+                raise ValueError(f"array {array.index} is not of the kind that its tiles need")
+            if any(one.overlaps(other) for one, other in combinations(array.tiles, 2)):
+                raise ValueError(f"two tiles of array {array.index} overlap")
+            target = plan.target.of_kind(array.kind)
+            if len({target.shared_gains(tile.dac_level, tile.adc_level) for tile in array.tiles}) > 1:
+                raise ValueError(f"the tiles of array {array.index} do not share its gains")
         for key, tiles in self.tiles().items():
-            layer = self.plan.layers[key]
-            rescale = self.rescale(layer.rescale)
-            if {rescale.multiplier.shape[1:], rescale.offset.shape, rescale.shift.shape} != {(layer.columns,)}:
-                raise ValueError(f"the rescale of {layer.name} does not have one entry a column")
-            channels = layer.rows // math.prod(layer.window.kernel) * layer.window.groups
-            if layer.zero_points:
-                points, greatest = self.tensors[layer.zero_points], code_range(layer.input_bits, layer.signed)[1]
-                if points.shape != (channels,) or not (layer.signed and 0 <= points.min() <= points.max() <= greatest):
-                    raise ValueError(f"the zero points of {layer.name} do not suit its input")
-            covered: np.ndarray = np.zeros(rescale.multiplier.shape, int)
-            for index, tile in tiles:
-                cells = self.tensors[tile.cells]
-                fits = (
-                    cells.shape == (tile.rows, tile.columns)
-                    and -target.cell.largest <= cells.min() <= cells.max() <= target.cell.largest
-                    and tile.column + tile.width <= layer.columns
-                    and tile.columns % tile.column_copies == 0
-                    and tile.cell == tile.part % target.cells(layer.weight_bits)
-                    and tile.rows % tile.groups == tile.width % tile.groups == 0
-                    and tile.row + tile.rows <= layer.rows * layer.window.groups
-                    and tile.array_row + tile.rows * tile.copies <= target.array.rows
-                    and tile.array_column + tile.columns <= target.array.columns
-                    and tile.dac_level in target.dac.levels
-                    and tile.adc_level in target.adc.levels
-                )
-                if not fits:
-                    raise ValueError(f"array {index} cannot hold its tile of {layer.name}")
-                covered[tile.parts(target.cells(layer.weight_bits)), tile.column : tile.column + tile.width] += 1
-            if (covered != 1).any():
-                raise ValueError(f"the tiles of {layer.name} do not cover it")
+            self._check_layer(plan.layers[key], tiles)
+
+    def _check_layer(self, layer: LayerRecord, tiles: list[tuple[int, TileRecord]]) -> None:
+        target, rescale = self.plan.target.of_kind(layer.array_kind), self.rescale(layer.rescale)
+        if {rescale.multiplier.shape[1:], rescale.offset.shape, rescale.shift.shape} != {(layer.columns,)}:
+            raise ValueError(f"the rescale of {layer.name} does not have one entry a column")
+        if (layer.read_window or layer.window) != layer.shifts.read_window:
+            raise ValueError(f"the read_window of {layer.name} does not give its positions")
+        channels = layer.rows // math.prod(layer.window.kernel) * layer.window.groups
+        if layer.zero_points:
+            points, greatest = self.tensors[layer.zero_points], code_range(layer.input_bits, layer.signed)[1]
+            if points.shape != (channels,) or not (layer.signed and 0 <= points.min() <= points.max() <= greatest):
+                raise ValueError(f"the zero points of {layer.name} do not suit its input")
+        if layer.replicas > len(tiles) or layer.shifts.count > target.array.columns:
+            raise ValueError(f"the tiles of {layer.name} do not cover it")
+        covered = np.zeros((layer.replicas, len(rescale.multiplier), layer.columns * layer.shifts.count), int)
+        for index, tile in tiles:
+            if not (_suits_layer(tile, layer, target) and _suits_array(tile, self.tensors[tile.cells], target)):
+                raise ValueError(f"array {index} cannot hold its tile of {layer.name}")
+            covered[
+                tile.replica, tile.parts(target.cells(layer.weight_bits)), tile.column : tile.column + tile.width
+            ] += 1
+        if (covered != 1).any():
+            raise ValueError(f"the tiles of {layer.name} do not cover it")
+
+
+def _suits_layer(tile: TileRecord, layer: LayerRecord, target: AnalogTarget) -> bool:
+    shifts, places = layer.shifts, target.conversion_places(layer.input_bits, layer.signed)
+    own_levels = {"tile": 0, "pulse": len(places), "column": tile.columns}[target.adc.gain_per]
+    return (
+        tile.column + tile.width <= layer.columns * shifts.count
+        and tile.columns % tile.column_copies == 0
+        and tile.cell == tile.part % target.cells(layer.weight_bits)
+        and tile.rows % tile.groups == tile.width % tile.groups == 0
+        and tile.row + tile.rows <= shifts.rows(layer.rows) * layer.window.groups
+        and tile.shifts == (shifts if shifts.count > 1 else None)
+        and len(tile.adc_levels) == own_levels
+        and bool(tile.shift_add) == (target.adc.gain_per == "pulse")
+        and (not tile.shift_add or list(tile.shift_add) == shift_add_weights(tile.alone()[0], places, target.adc))
+    )
+
+
+def _suits_array(tile: TileRecord, cells: np.ndarray, target: AnalogTarget) -> bool:
+    return (
+        cells.shape == (tile.rows, tile.columns)
+        and -target.cell.largest <= cells.min() <= cells.max() <= target.cell.largest
+        and tile.rows * tile.copies <= target.array.rows_at_once
+        and tile.array_row + tile.rows * tile.copies <= target.array.rows
+        and tile.array_column + tile.columns <= target.array.columns
+        and tile.dac_level in target.dac.levels
+        and {tile.adc_level, *tile.adc_levels} <= set(target.adc.levels)
+    )

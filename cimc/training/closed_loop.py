@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from cimc.data.batches import Data
 from cimc.errors import CimcError
+from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Batch, Graph, readers
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import place
@@ -124,18 +125,23 @@ class KLLoop:
         return divergences
 
     def _widen(self, layer: Layer, widened: set[Any]) -> None:
-        graph, precision = self.model.graph, self.model.graph.target.precision
+        graph = self.model.graph
+        target = layer.target_in(graph.target)
         sharing = [other for other in graph.every(Layer) if other.source is layer.source]
         fixed = any(other.pins.input_bits or other.plan.budgeted for other in sharing)
         if layer.input_bits and layer.source not in widened and not fixed:
             widened.add(layer.source)
-            bits = min(layer.input_bits + 1, precision.input_bits.max - any(each.plan.centred for each in sharing))
+            room = (each.target_in(graph.target).precision.input_bits.max - each.plan.centred for each in sharing)
+            bits = min(layer.input_bits + 1, *room)
             for each in sharing:
                 each.replan(input_bits=bits)
                 each.set_bits(input_bits=bits)
         if layer.weight_quantizer and layer.weight_bits and not (layer.pins.weight_bits or layer.plan.budgeted):
             before = layer.weight_bits
-            layer.set_bits(weight_bits=min(before + 1, precision.weight_bits.max))
+            bits = min(before + 1, target.precision.weight_bits.max)
+            # Beside a weight's cells, its tiles have no room for another.
+            if not isinstance(target, AnalogTarget) or target.cells_abreast(bits) == target.cells_abreast(before):
+                layer.set_bits(weight_bits=bits)
             try:
                 place(graph)
             except CimcError:  # another cell would need more arrays than the target has

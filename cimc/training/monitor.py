@@ -37,9 +37,7 @@ class _ClampRates(Inspection):
             arrays, patches = layer.arrays(), layer.patches(inputs[0])
             sample = patches.sample(np.random.default_rng(0).integers(len(patches.bases), size=_POSITIONS))
             sums = product.probed(arrays, sample, product.QUIET, torch.get_num_threads())[0]
-            adc = layer.target.adc
-            for tile in arrays.tiles:
-                sums[:, :, tile.part, tile.column_slice] *= tile.adc_level / adc.divisor
+            adc, sums = layer.target.adc, sums * arrays.gains()
             self.rates[layer] = float(((np.rint(sums) < adc.codes[0]) | (np.rint(sums) > adc.codes[1])).mean())
 
 

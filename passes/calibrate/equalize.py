@@ -40,7 +40,8 @@ def widenings(
         target: the chip.
     """
     factors, source, quantizer = torch.ones(layer.columns), layer.source, layer.weight_quantizer
-    if not (source and quantizer) or target.encoding.cells == "offset":  # those sums hardly follow the weights
+    # The sums of offset cells hardly follow the weights, and a column with a gain of its own holds no other down.
+    if not (source and quantizer) or target.encoding.cells == "offset" or target.adc.gain_per == "column":
         return factors
     drive = driven_codes(source.bits, source.signed, layer.plan.centred)
     table = torch.from_numpy(pulse_table(target, *drive, None).astype(np.float32))
@@ -65,7 +66,7 @@ def widenings(
             2, keepdim=True
         )
         errors = adc_error(
-            sums, scatter / top_cell(layer, target) ** 2, places, _gains(sums, layer, target), target.adc.codes
+            sums, scatter / top_cell(layer, target) ** 2, places, _gains(sums, layer, target), target.adc
         )
         factors[columns] = _best(errors.with_copies(quantizer.column_copies) * of_sums[columns], of_rest[columns])
     return factors

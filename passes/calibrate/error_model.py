@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cimc.hardware.target import LEAST_BITS, AnalogTarget, Target
+from cimc.hardware.target import LEAST_BITS, AnalogTarget, Target, code_range
 from cimc.kernels.devices import cell_error
+from cimc.kernels.positions import Shifts
 from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import most_copies
 from cimc.ops.adc_error import CLIPPING_WEIGHT
@@ -21,9 +22,10 @@ def weight_noise(layer: Layer, target: Target) -> float:
     """The error that programming leaves on a weight of the planned width, as a share of the weights' range."""
     if not (isinstance(target, AnalogTarget) and layer.weight_bits):
         return 0.0
+    target = layer.target_in(target)
     spread = squared_places(target.cells(layer.weight_bits), target.cell.bits) / row_copies(layer, target)
     spread /= layer.plan.column_copies
-    return cell_error(target) * math.sqrt(spread) / (2 ** (layer.weight_bits - 1) - 1)
+    return cell_error(target) * math.sqrt(spread) / code_range(layer.weight_bits, True)[1]
 
 
 def range_cost(layer: Layer, target: Target, input_power: float, input_step: float, driven: float = 1) -> float:
@@ -44,11 +46,18 @@ def read_variance(layer: Layer, target: Target, input_step: float) -> float:
     source, quantizer = layer.source, layer.weight_quantizer
     if not (isinstance(target, AnalogTarget) and source and quantizer):
         return 0.0
-    conversion = (target.noise.read / (target.dac.levels[-1] * row_copies(layer, target))) ** 2
-    pulses = sum(place**2 for place in target.conversion_places(source.bits, source.signed))
+    target = layer.target_in(target)
+    of_tile = tile_read_variance(target, source.bits, source.signed) / row_copies(layer, target) ** 2
     cells = squared_places(target.cells(quantizer.bits), target.cell.bits)
     parts = (layer.blocks(target)[-1].row_tile + 1) * quantizer.column_copies
-    return conversion * pulses * cells * parts * (input_step / quantizer.codes[1]) ** 2
+    return of_tile * cells * parts * (input_step / quantizer.codes[1]) ** 2
+
+
+def tile_read_variance(target: AnalogTarget, input_bits: int, signed: bool) -> float:
+    """The variance that read noise puts on a tile's sum of codes times cells, without row copies."""
+    return (target.noise.read / target.dac.levels[-1]) ** 2 * sum(
+        place**2 for place in target.conversion_places(input_bits, signed)
+    )
 
 
 def adc_variance(codes: Tensor, weight_squares: Tensor, source: Quantizer, target: Target) -> float:
@@ -79,7 +88,7 @@ def adc_variance(codes: Tensor, weight_squares: Tensor, source: Quantizer, targe
 def top_cell(layer: Layer, target: AnalogTarget) -> float:
     """What the most significant cell of a weight at the edge of the range holds. That is nearly all of the weight."""
     bits = layer.weight_bits or LEAST_BITS
-    return (2 ** (bits - 1) - 1) / 2 ** (target.cell.bits * (target.cells(bits) - 1))
+    return code_range(bits, True)[1] / 2 ** (target.cell.bits * (target.cells(bits) - 1))
 
 
 def squared_places(count: int, bits: int) -> int:
@@ -88,5 +97,6 @@ def squared_places(count: int, bits: int) -> int:
 
 def row_copies(layer: Layer, target: AnalogTarget) -> int:
     """As many as its plan has room for."""
-    fitting = most_copies(layer.blocks(target)[0], target)
+    block = Shifts(layer.window, layer.plan.positions).block(layer.blocks(target)[0])
+    fitting = max(1, most_copies(block, layer.target_in(target)))
     return layer.pins.copies or min(layer.plan.row_copies or fitting, fitting)

@@ -1,8 +1,10 @@
 """What each way of mapping a layer would do to the model's output: its measured influence, times the chip's errors."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import rows_of
 from cimc.passes.calibrate.cliffs import cliffs_of
-from cimc.passes.calibrate.error_model import row_copies, squared_places, top_cell
+from cimc.passes.calibrate.error_model import row_copies, squared_places, tile_read_variance, top_cell
 from cimc.passes.calibrate.influence import SAMPLED_COLUMNS, Influence, sampled_part
 
 _RANGE_STEPS = torch.tensor(
@@ -38,13 +40,16 @@ class Mappings:
     row_copies: Tensor
     row_tiles: Tensor
 
+    @property
+    def largest_codes(self) -> Tensor:
+        return (2.0 ** (self.weight_bits - 1) - 1).clamp(min=1)
+
 
 class LayerHarm:
     """The harm of one quantized layer. Errors of different causes are taken as independent."""
 
     def __init__(self, layer: Layer, source: Quantizer, influence: Influence, target: Target) -> None:
-        self.layer, self.source, self.target = layer, source, target
-        self._graph = influence.graph
+        self.layer, self.source, self.target = layer, source, layer.target_in(target)
         self.input, own = influence.inputs[source], influence.layers[layer]
         filters, quantizer = layer.filters().detach().cpu(), layer.weight_quantizer
         ranges = quantizer.step().detach().cpu() * quantizer.codes[1] if quantizer else torch.ones(layer.columns)
@@ -64,6 +69,14 @@ class LayerHarm:
         self._means = means[list(groups), None, :rows]
         self._adc_error = cache(self._simulated_adc)
 
+    def on(self, target: AnalogTarget) -> "LayerHarm":
+        """The same layer's, on another kind of array."""
+        if target is self.target:
+            return self
+        other = copy.copy(self)
+        other.target, other._adc_error = target, cache(other._simulated_adc)
+        return other
+
     def candidate_ranges(self, input_bits: int) -> Tensor:
         """Indices into `input.ranges`."""
         harm, present = self._of_input(input_bits), self.input.present_index
@@ -79,7 +92,7 @@ class LayerHarm:
 
     def of_weights(self, mappings: Mappings, centred: bool) -> Tensor:
         """Of rounding, clipping and programming the weights, at the range that suits each mapping."""
-        largest = 2.0 ** (mappings.weight_bits - 1) - 1
+        largest = mappings.largest_codes
         variance = 1 / (12 * (largest * mappings.column_copies) ** 2)
         if isinstance(self.target, AnalogTarget):
             cells = self._squared_cell_places(mappings) / (mappings.row_copies * mappings.column_copies)
@@ -97,9 +110,8 @@ class LayerHarm:
         counts, which = copies.unique(return_inverse=True)
         by_column = torch.stack([error.with_copies(counts[:, None, None]) for error in errors]).double()
         adc = (by_column.unfold(2, _OWN_GAINS, 1).amin(4) @ self._shares).amin(2)[:, which]
-        pulses = sum(place**2 for place in target.conversion_places(input_bits, self.source.signed))
-        read = (target.noise.read / (target.dac.levels[-1] * mappings.row_copies)) ** 2 * pulses * mappings.row_tiles
-        read = read * self._squared_cell_places(mappings) / (2.0 ** (mappings.weight_bits - 1) - 1) ** 2
+        read = tile_read_variance(target, input_bits, self.source.signed) / mappings.row_copies**2 * mappings.row_tiles
+        read = read * self._squared_cell_places(mappings) / mappings.largest_codes**2
         return self._of_outputs * steps[:, None] ** 2 * (adc + read / copies)
 
     def _squared_cell_places(self, mappings: Mappings) -> Tensor:
@@ -115,7 +127,7 @@ class LayerHarm:
 
         The top cell stands for the whole weight, and the sampled rows for all of them.
         """
-        target, signed = self._graph.analog_target(), self.source.signed
+        target, signed = cast(AnalogTarget, self.target), self.source.signed
         codes = (self._inputs / step).round_().clamp_(*code_range(input_bits, signed)).nan_to_num_(0).long()
         if centred:
             codes -= (self._means / step).round().clamp(*code_range(input_bits, signed)).long()
@@ -128,7 +140,7 @@ class LayerHarm:
         gains = (
             _GAINS * max(map(abs, target.adc.codes)) / (sums.abs().amax((0, 1)) @ self._shares.float()).clamp(min=1e-6)
         )
-        error = adc_error(sums, scatter, places, gains, target.adc.codes)
+        error = adc_error(sums, scatter, places, gains, target.adc)
         return AdcError(*(part * self.layer.rows / self._inputs.shape[2] for part in error))
 
 

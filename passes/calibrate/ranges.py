@@ -49,6 +49,8 @@ def _choose_ranges(graph: Graph, batches: list[Batch]) -> float:
     """Returns how much of the ADCs' harm that is estimated to take away."""
     spared = 0.0
     for quantizer, harms in harms_of(graph, batches).items():
+        if quantizer.is_binary:  # it clips nothing, and its step is the mean size
+            continue
         first, bits = harms[0], quantizer.bits
         ranges = torch.cat([torch.tensor([first.input.present_index]), first.candidate_ranges(bits)])
         of_adcs = torch.cat(

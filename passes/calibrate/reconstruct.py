@@ -70,14 +70,14 @@ class _Reconstruction(Inspection):
 
     def layer(self, layer: Layer, inputs: list[Tensor]) -> None:
         quantizer, influence = layer.weight_quantizer, self.influence.layers[layer]
-        if not quantizer or len(x := _sampled_rows(layer, inputs, influence)) < _LEAST_POSITIONS:
+        if not quantizer or quantizer.is_binary or len(x := _sampled_rows(layer, inputs, influence)) < _LEAST_POSITIONS:
             return
         fit = _Fit(layer, quantizer, x, _driven_share(layer, inputs), self.graph.target)
         # Tied weights serve other layers too, and pruned ones must stay zero.
         free = self.owners[layer.weight] == 1 and layer.mask is None and fit.matters()
         if free:
             fit.narrow()
-        if isinstance(target := self.graph.target, AnalogTarget):
+        if isinstance(target := layer.target_in(self.graph.target), AnalogTarget):
             weights = fit.filters().movedim(1, -1).flatten(1)
             fit.widen(widenings(layer, weights, fit.steps.flatten() * quantizer.codes[1], inputs, influence, target))
         if free and quantizer.noise < 1 / quantizer.codes[1]:

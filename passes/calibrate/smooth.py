@@ -46,7 +46,7 @@ class Smooth(Pass):
         cliffs = cliffs_of(graph, context.batches)
         for quantizer, sample in found.samples.items():
             layers = {layer: each for layer, each in found.of_outputs.items() if layer.source is quantizer}
-            if layers and sample.positions >= _LEAST_POSITIONS:
+            if layers and sample.positions >= _LEAST_POSITIONS and not quantizer.is_binary:
                 sample.cliff = cliffs.get(quantizer, sample.cliff)
                 _choose_factors(quantizer, sample, layers, graph.target)
         if were_smoothed or any(quantizer.smoothed for quantizer in graph.every(Quantizer)):
@@ -119,6 +119,7 @@ class _Harm:
 
     def __init__(self, quantizer: Quantizer, sample: _Sample, importance: dict[Layer, Tensor], target: Target) -> None:
         self.quantizer, self.target, self.peaks = quantizer, target, sample.peaks
+        self._arrays = next(iter(importance)).target_in(target)
         self._cliff = sample.cliff
         self.powers = sample.squares / sample.positions
         self._ordinary = sum(each.shape[1] for each in sample.ordinary)
@@ -144,7 +145,7 @@ class _Harm:
             cut = held * step - x
             of_cliff = self._cliff.harm_of(huge_sizes, (cut[self._ordinary :] / factors).flatten())
             of_clipping = of_cliff.maximum((cut * gradients).sum(1).square().sum() * INPUT_CLIPPING_WEIGHT)
-            of_adc = adc_variance(codes[: self._ordinary], squares, self.quantizer, self.target) * step**2
+            of_adc = adc_variance(codes[: self._ordinary], squares, self.quantizer, self._arrays) * step**2
             of_cells = sum(
                 ranges * range_cost(layer, self.target, power, step)
                 for layer, (ranges, power) in ranges_and_powers.items()

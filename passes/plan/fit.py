@@ -35,14 +35,15 @@ class Fit(Pass):
         layers = planned_layers(graph)
 
         def needed(chosen: set[Layer]) -> int:
-            return arrays_needed((layer for layer in layers if layer in chosen), target, graph.packed)
+            of_main_kind = (layer for layer in layers if layer in chosen and not layer.plan.array_kind)
+            return arrays_needed(of_main_kind, target, graph.packed)
 
         if needed(set(layers)) <= limit:
             return
         graph.packed = self.packed or target.array.gain_scope == "tile"
         # What the user pinned to arrays comes first; if that alone is too much, `tile` says so.
         chosen = {each for each in layers if each.pins.placed == "array"}
-        for layer in sorted(layers, key=lambda each: -each.macs / needed({each})):
+        for layer in sorted(layers, key=lambda each: -each.macs / max(1, needed({each}))):
             if layer in chosen or needed(chosen | {layer}) <= limit:
                 chosen.add(layer)
             else:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import astuple, dataclass
+from typing import Any, Self
 
 from cimc.errors import CimcError
 
-_PICOJOULES = {"pj": 1, "nj": 1e3, "uj": 1e6, "µj": 1e6, "μj": 1e6, "mj": 1e9, "j": 1e12}
+_PREFIXES = {"p": 1e-12, "n": 1e-9, "u": 1e-6, "µ": 1e-6, "μ": 1e-6, "m": 1e-3, "": 1.0}
 _NUMBER = r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"
 
 
@@ -16,26 +16,45 @@ class Limits:
     arrays: int | None = None
     energy_pj: float | None = None  # for one sample
     loss: float | None = None  # in points
+    throughput: float | None = None  # the least, in samples a second
+    latency_ns: float | None = None
 
     @classmethod
     def parsed(cls, texts: str | Sequence[str] | None) -> Self:
         """Of several limits of one kind, the tightest holds."""
-        found: dict[str, list[float]] = {"arrays": [], "energy": [], "loss": []}
+        found: dict[str, Any] = {}
         for text in [texts] if isinstance(texts, str) else texts or ():
-            words = str(text).strip().lower()
-            if match := re.fullmatch(r"arrays *= *(\d+)", words):
-                found["arrays"].append(int(match[1]))
-            elif match := re.fullmatch(rf"energy *= *{_NUMBER} *([pnuµμm]?j)", words):
-                found["energy"].append(float(match[1]) * _PICOJOULES[match[2]])
-            elif match := re.fullmatch(rf"loss *= *{_NUMBER} *%?", words):
-                found["loss"].append(float(match[1]))
-            else:
-                raise CimcError(
-                    f"cannot read the budget {text}",
-                    "give arrays=N, loss=POINTS, or energy=X with a unit, such as 2.5uJ",
-                )
-        arrays, energy, loss = (min(values, default=None) for values in found.values())
-        return cls(None if arrays is None else int(arrays), energy, loss)
+            name, value = _parsed(str(text))
+            found[name] = (max if name == "throughput" else min)(value, found.get(name, value))
+        return cls(**found)
+
+    def texts(self) -> list[str]:
+        """As `parsed` takes them."""
+        forms = "arrays={}", "energy={}uJ", "loss={}", "throughput={}", "latency={}us"
+        values = zip(forms, astuple(self), (1, 1e6, 1, 1, 1e3), strict=True)
+        return [form.format(f"{value / unit:.12g}") for form, value, unit in values if value is not None]
+
+    @property
+    def on_time(self) -> bool:
+        return self.throughput is not None or self.latency_ns is not None
 
     def __bool__(self) -> bool:
-        return (self.arrays, self.energy_pj, self.loss) != (None, None, None)
+        return any(value is not None for value in astuple(self))
+
+
+def _parsed(text: str) -> tuple[str, float]:
+    words = text.strip().lower()
+    if match := re.fullmatch(r"arrays *= *(\d+)", words):
+        return "arrays", int(match[1])
+    if match := re.fullmatch(rf"energy *= *{_NUMBER} *([pnuµμm]?)j", words):
+        return "energy_pj", float(match[1]) * round(_PREFIXES[match[2]] * 1e12)
+    if match := re.fullmatch(rf"latency *= *{_NUMBER} *([nuµμm]?)s", words):
+        return "latency_ns", float(match[1]) * round(_PREFIXES[match[2]] * 1e9)
+    if (match := re.fullmatch(rf"throughput *= *{_NUMBER} *(k?)(?:/s)?", words)) and 0 < float(match[1]) < 1e15:
+        return "throughput", float(match[1]) * (1000 if match[2] else 1)
+    if match := re.fullmatch(rf"loss *= *{_NUMBER} *%?", words):
+        return "loss", float(match[1])
+    raise CimcError(
+        f"cannot read the budget {text}",
+        "give arrays=N, throughput=SAMPLES a second, loss=POINTS, or with a unit energy=2.5uJ or latency=80us",
+    )

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cimc.errors import CimcError, CimcWarning
-from cimc.hardware.target import AnalogTarget, Target
+from cimc.errors import CimcError, CimcWarning, suggest
+from cimc.hardware.target import LEAST_BITS, MAIN_KIND, AnalogTarget, Target
 from cimc.ir.graph import Graph
 from cimc.ir.rewriter import Rewriter
 from cimc.ops.plan import Pins
@@ -48,20 +48,28 @@ def _flat(table: Mapping[str, Any], prefix: str, source: str) -> Iterator[tuple[
 
 def apply_rules(rules: Rules, graph: Graph) -> None:
     """Pin each layer that a pattern matches, by its own path or that of a module around it. Later rules win."""
+    patterns = {}  # the last that each layer has met
     for pattern, pins in rules:
-        matched = [layer for _, layer in Rewriter(graph).layers(pattern)]
-        check_pins(pattern, pins, graph.target)
-        for layer in matched:
+        for _, layer in Rewriter(graph).layers(pattern):
             layer.pins = layer.pins.model_copy(update=pins.model_dump(exclude_none=True))
+            patterns[layer] = pattern
+    for layer, pattern in patterns.items():
+        check_pins(pattern, layer.pins, graph.target)
 
 
 def check_width(what: str, bits: int, name: str, target: Target) -> None:
     limit = getattr(target.precision, name).max
-    if not 2 <= bits <= limit:
-        raise CimcError(f"{what} is {bits}, and {target.name} takes 2 to {limit}", f"choose a width from 2 to {limit}")
+    if not LEAST_BITS <= bits <= limit:
+        raise CimcError(f"{what} is {bits}, and {target.name} takes 1 to {limit}", f"choose a width from 1 to {limit}")
 
 
 def check_pins(pattern: str, pins: Pins, target: Target) -> None:
+    if isinstance(target, AnalogTarget) and pins.array_kind:
+        if pins.array_kind not in (kinds := [MAIN_KIND, *dict(target.kinds)]):
+            raise CimcError(
+                f"{pattern}: {target.name} has no arrays of kind {pins.array_kind}", suggest(pins.array_kind, kinds)
+            )
+        target = target.of_kind(pins.array_kind)
     for name in ("input_bits", "weight_bits"):
         bits = getattr(pins, name)
         if bits == "float" and isinstance(target, AnalogTarget):
@@ -69,13 +77,8 @@ def check_pins(pattern: str, pins: Pins, target: Target) -> None:
         if isinstance(bits, int):
             check_width(f"{pattern}: {name}", bits, name, target)
     if not isinstance(target, AnalogTarget):
-        if (
-            pins.dac_level
-            or pins.adc_level
-            or pins.copies
-            or pins.column_copies
-            or pins.tile_rows
-            or pins.placed == "array"
+        if pins.placed == "array" or pins.model_dump(
+            exclude={"placed", "input_bits", "weight_bits"}, exclude_none=True
         ):
             raise CimcError(f"{pattern}: {target.name} has no arrays", "pin only widths for this target")
         return

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cimc.ops.quantizer import Quantizer
-from cimc.passes.plan.choices import Table
+from cimc.passes.plan.tables import ARRAYS, ENERGY, HARM, IMPOSSIBLE, Table
 
-HARM, ARRAYS, ENERGY = range(3)
+Chosen = list[tuple[int, list[int]]]  # for each group: its width, and its layers' choices
 
 
 @dataclass
@@ -23,11 +23,11 @@ class Group:
     choices: list[int]
 
     def totals(self) -> np.ndarray:
-        """[input width, 3], for the present choices."""
+        """[input width, harm and costs], for the present choices."""
         return np.sum([table.values[:, choice] for table, choice in zip(self.tables, self.choices, strict=True)], 0)
 
     def moves(self) -> np.ndarray:
-        """[move, 3]: what each other width would change, and then each other choice of each layer."""
+        """[move, harm and costs]: what each other width would change, and then each other choice of each layer."""
         totals = self.totals()
         by_layer = (
             table.values[self.width] - table.values[self.width, choice]
@@ -45,14 +45,33 @@ class Group:
                 self.choices[index] = move
             move -= len(table.choices)
 
-    def start_cheapest(self) -> None:
-        self.width = 0
-        self.choices = [int(np.lexsort(table.values[0].T[[HARM, ENERGY, ARRAYS]])[0]) for table in self.tables]
+    def start_cheapest(self, first: int = ARRAYS, width: int | None = None) -> None:
+        """Take the least of the `first` cost, then of the other, on the planned kinds of array. At any or one width."""
+        order, options = [first, ARRAYS + ENERGY - first, HARM], []
+        for index in range(len(self.widths)) if width is None else [width]:
+            choices, total = [], np.zeros(len(order))
+            for table in self.tables:
+                stays = np.array([choice.array_kind == table.layer.plan.array_kind for choice in table.choices])
+                possible = stays & (table.values[index, :, HARM] < IMPOSSIBLE)
+                values = np.where(possible[:, None], table.values[index][:, order], IMPOSSIBLE)
+                choices.append(int(np.lexsort(values.T[::-1])[0]))
+                total += values[choices[-1]]
+            options.append((total.tolist(), index, choices))
+        _, self.width, self.choices = min(options)
 
 
 def total_of(groups: list[Group]) -> np.ndarray:
-    """Harm, arrays and energy."""
-    return sum((group.totals()[group.width] for group in groups), np.zeros(3))
+    """The harm and the costs."""
+    return np.sum([group.totals()[group.width] for group in groups], 0)
+
+
+def chosen_in(groups: list[Group]) -> Chosen:
+    return [(group.width, list(group.choices)) for group in groups]
+
+
+def take(groups: list[Group], chosen: Chosen) -> None:
+    for group, (width, choices) in zip(groups, chosen, strict=True):
+        group.width, group.choices = width, list(choices)
 
 
 def spend(groups: list[Group], limits: np.ndarray, units: np.ndarray, least_return: float) -> Iterator[np.ndarray]:
@@ -60,8 +79,8 @@ def spend(groups: list[Group], limits: np.ndarray, units: np.ndarray, least_retu
 
     Args:
         groups: they are changed in place.
-        limits: on arrays and on energy; either may be infinite.
-        units: the arrays and the energy that count as one unit of cost.
+        limits: on each cost; any may be infinite.
+        units: how much of each cost counts as one unit.
         least_return: the harm that a unit must take away to be worth spending.
     """
     total, moves = total_of(groups), [group.moves() for group in groups]

@@ -13,7 +13,7 @@ from torch.nn import functional
 from cimc.analysis.distance import are_probabilities
 from cimc.capture.gradients import gradients_everywhere
 from cimc.errors import CimcError
-from cimc.hardware.target import LEAST_BITS, Widths
+from cimc.hardware.target import MAIN_KIND, Widths
 from cimc.ir.graph import Graph, Stage
 from cimc.ops.layer import Layer
 from cimc.ops.plan import Pins
@@ -42,7 +42,6 @@ class Sensitivity(Pass):
 
     def run(self, graph: Graph, context: Context) -> None:
         layers = [layer for _, layer in graph.calls(Layer)]
-        precision = graph.target.precision
         for name in ("input_bits", "weight_bits"):
             if getattr(self, name) is not None:
                 check_width("--" + name.replace("_", "-"), getattr(self, name), name, graph.target)
@@ -61,12 +60,16 @@ class Sensitivity(Pass):
             reason = "kept digital by the user" if pins.placed == "digital" else context.refusal(layer) or ""
             layer.replan(sensitivity=ratio, reason=reason)
             if not reason:
+                layer.replan(array_kind=None if pins.array_kind == MAIN_KIND else pins.array_kind)
+                precision = layer.target_in(graph.target).precision
                 layer.replan(
                     input_bits=self._width(precision.input_bits, ratio, layer in widest, pins.input_bits),
                     weight_bits=self._width(precision.weight_bits, ratio, layer in widest, pins.weight_bits),
                     fixed=() if self.threshold is None else ("input_bits", "weight_bits"),
                     tile_rows=pins.tile_rows,
                     column_copies=pins.column_copies or 1,
+                    positions=_pinned_positions(layer),
+                    replicas=pins.replicas or 1,
                 )
 
     def refit(self, graph: Graph, context: Context) -> None:
@@ -75,9 +78,11 @@ class Sensitivity(Pass):
         widest = self._widest(layers)
         for layer, name in itertools.product(layers, ("input_bits", "weight_bits")):
             if (bits := getattr(layer, name)) and not getattr(layer.pins, name):
-                widths = [getattr(each.target.precision, name) for each in (context.previous or graph, graph)]
+                widths = [
+                    getattr(layer.target_in(each.target).precision, name) for each in (context.previous or graph, graph)
+                ]
                 old, new = (self._width(each, layer.plan.sensitivity or 0, layer in widest, None) for each in widths)
-                layer.replan(**{name: max(LEAST_BITS, min(bits + (new or bits) - (old or bits), widths[1].max))})
+                layer.replan(**{name: min(max(min(2, new or 2), bits + (new or bits) - (old or bits)), widths[1].max)})
         for layer in layers:
             if layer.source:
                 layer.replan(input_bits=max(other.input_bits or 0 for other in layers if other.source is layer.source))
@@ -98,6 +103,19 @@ class Sensitivity(Pass):
             return widths.max
         threshold = 1 if self.threshold is None else self.threshold
         return widths.high if ratio >= threshold else widths.low
+
+
+def _pinned_positions(layer: Layer) -> tuple[int, ...]:
+    """A linear layer has no neighbouring outputs, so a pattern for convolutions may match it too."""
+    positions = layer.pins.positions
+    if not (positions and layer.rank):
+        return ()
+    if len(positions) != layer.rank:
+        raise CimcError(
+            f"{layer.name} has {layer.rank} spatial axes, and is pinned to the positions {list(positions)}",
+            "give one count for each axis",
+        )
+    return positions
 
 
 @torch.enable_grad()

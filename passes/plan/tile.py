@@ -8,10 +8,12 @@ from torch import nn
 from cimc.errors import CimcError
 from cimc.ir.graph import Graph, Stage
 from cimc.ir.mapping import place
+from cimc.kernels.positions import Shifts
 from cimc.kernels.tile_map import TileMap
 from cimc.kernels.tiling import most_copies
 from cimc.ops.array_layer import ArrayLayer
-from cimc.ops.gains import Gains
+from cimc.ops.gains import Gains, trim_count
+from cimc.passes.plan.choices import can_take
 from cimc.pipeline.passes import Context, Pass
 
 _TRAINING_BITS = 8  # progressive training starts this wide, whatever the chip's limit
@@ -51,7 +53,13 @@ def give_tiles(graph: Graph) -> None:
 
 
 def _planned_tiles(layer: ArrayLayer) -> TileMap:
-    fitting = min(most_copies(block, layer.target) for block in layer.blocks(layer.target))
+    shifts = Shifts(layer.window, layer.plan.positions)
+    if shifts.count > 1 and not can_take(layer, shifts, layer.target):
+        raise CimcError(
+            f"{layer.name} cannot give {' × '.join(map(str, shifts.positions))} positions in one read",
+            "take fewer: all the shifted kernels must fit one array, whose cells are differential",
+        )
+    fitting = min(most_copies(shifts.block(block), layer.target) for block in layer.blocks(layer.target))
     if layer.pins.copies and layer.pins.copies > fitting:
         raise CimcError(
             f"{layer.name} is pinned to {layer.pins.copies} copies, and an array holds {fitting}",
@@ -69,4 +77,5 @@ def _fresh_gains(layer: ArrayLayer, tile_map: TileMap) -> Gains:
         nn.Parameter(torch.full(copies.shape, float(pinned or levels[0])).log(), requires_grad=not pinned)
         for pinned, levels in ((pins.dac_level, target.dac.levels), (pins.adc_level, target.adc.levels))
     )
-    return Gains(layer.name, target, log_dac, log_adc, copies)
+    trims = torch.zeros(*copies.shape, count) if (count := trim_count(target)) else None
+    return Gains(layer.name, target, log_dac, log_adc, copies, trims)

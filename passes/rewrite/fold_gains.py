@@ -65,7 +65,7 @@ def _folded(graph: Graph, node: fx.Node, types: Types, erased: set[fx.Node]) -> 
     if node.op == "output" or not node.all_input_nodes or not isinstance(types[first_input(node)], Fixed):
         return node
     norm = graph.op_of(node, BatchNorm)
-    quantizer = graph.op_of(node, Quantizer)
+    quantizer = graph.op_of(node, Quantizer) if _folds(graph, node) else None
     if norm or quantizer:
         quantizer = quantizer or _absorb(graph, node, Quantizer, erased)
         rescale = Rescale(graph.op(node).name, widths, norm, quantizer, input_fraction_bits=0)
@@ -78,10 +78,15 @@ def _folded(graph: Graph, node: fx.Node, types: Types, erased: set[fx.Node]) -> 
     return rewriter.redirect(node, new)
 
 
+def _folds(graph: Graph, node: fx.Node) -> bool:
+    """A quantizer of one bit may take a sign, which no rescale does, so it stays a node."""
+    return not ((quantizer := graph.op_of(node, Quantizer)) and quantizer.bits == 1)
+
+
 def _absorb(graph: Graph, node: fx.Node, kind: type[Kind], erased: set[fx.Node]) -> Kind | None:
     """Take the node's only reader out of the graph, if its op is of `kind`, and return that op."""
     following = readers(node)
-    op = graph.op_of(following[0], kind) if len(following) == 1 else None
+    op = graph.op_of(following[0], kind) if len(following) == 1 and _folds(graph, following[0]) else None
     if op:
         Rewriter(graph).remove(following[0])
         erased.add(following[0])

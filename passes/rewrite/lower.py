@@ -23,7 +23,8 @@ class Lower(Pass):
     def run(self, graph: Graph, context: Context) -> None:
         for node, layer in graph.calls(Layer):
             if layer.source and layer.weight_quantizer:
-                Rewriter(graph).swap(node, ArrayLayer(**layer.field_values(), target=graph.analog_target()))
+                target = layer.target_in(graph.analog_target())
+                Rewriter(graph).swap(node, ArrayLayer(**layer.field_values(), target=target))
             else:
                 layer.replan(reason=layer.plan.reason or "its input or its weights have no quantizer")
 

@@ -1,18 +1,29 @@
 /* From partial sums to the output. */
 
+/* The results of an ADC with uneven thresholds. */
+TARGET static ints NAME(uneven)(const Job *job, floats analog) {
+    ints result = (ints){0} + job->results[0];
+    for (int64_t n = 0; n < job->threshold_count; n++)
+        result += (analog >= job->thresholds[n]) & (job->results[n + 1] - job->results[n]);
+    return result;
+}
+
 /* Read noise, the ADC and the shift-add, for one vector of columns. The last three are constants. */
 TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t column, const ints *sums, int64_t first,
                                  const uint32_t *keys, words *accs, const int probing, const int noisy, const int plain) {
     ints lane;
     for (int i = 0; i < LANES; i++) lane[i] = (int32_t)column + i;
     const uint32_t next_pulse = (uint32_t)tile->columns * GOLDEN;
-    const floats gain = *(const floats *)(tile->gains + column), offset = *(const floats *)(tile->offsets + column);
+    const floats offset = *(const floats *)(tile->offsets + column);
+    floats gain = *(const floats *)(tile->gains + column);
+    const ints *const powers = sums + BLOCK * job->pulses * WIDEST; /* of short-term noise */
+    const int short_term = !plain && job->squared_step > 0, uneven = !plain && job->threshold_count;
     const float unit = (float)job->cell_unit, read_step = (float)job->read_step;
     const floats low = (floats){0} + (float)job->adc_low, high = (floats){0} + (float)job->adc_high;
     float *const clamped = job->clamped;
     const int32_t copies = (int32_t)tile->copies;
     const int64_t count = job->pulses, left = job->positions - first;
-    const int step = count > 1 && plain ? __builtin_ctz((unsigned)job->places[1]) : 0;
+    const int step = count > 1 && plain ? __builtin_ctz((unsigned)tile->weights[1]) : 0;
     /* A conversion is one long chain of dependent steps, so several positions go side by side. */
 #define EACH _Pragma("GCC unroll 12") for (int i = 0; i < ABREAST; i++)
     for (int64_t p = 0; p < BLOCK && p < left; p += ABREAST) {
@@ -24,7 +35,12 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
                 const words counter = (words)lane * GOLDEN + (uint32_t)s * next_pulse;
                 EACH hash[i] = counter + keys[p + i], hash[i] = (hash[i] ^ hash[i] >> 16) * MIX_FIRST;
                 EACH hash[i] = (hash[i] ^ hash[i] >> 15) * MIX_SECOND;
-                EACH noise[i] = AS_FLOATS((ints)CENTRED_BYTE_SUM(hash[i] ^ hash[i] >> 16)) * read_step;
+                EACH noise[i] = AS_FLOATS((ints)CENTRED_BYTE_SUM(hash[i] ^ hash[i] >> 16));
+                if (short_term) EACH {
+                    const floats power = AS_FLOATS(powers[((p + i) * count + s) * WIDEST] * copies);
+                    noise[i] *= (floats)ROOT(read_step * read_step + power * (float)job->squared_step);
+                }
+                else EACH noise[i] *= read_step;
             }
             EACH sum[i] = AS_FLOATS(sums[((p + i) * count + s) * WIDEST] * copies) * unit;
             if (probing) {
@@ -37,12 +53,13 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
                 continue;
             }
             if (noisy) EACH sum[i] += noise[i];
+            if (!plain) gain = *(const floats *)(tile->gains + s * tile->next_gains + column);
             EACH sum[i] *= gain;
             if (!plain) EACH sum[i] += offset;
             if (clamped) EACH outside[i] -= (sum[i] < low) | (sum[i] > high);
             EACH {
-                const words code = (words)ROUNDED(LESSER(GREATER(sum[i], low), high));
-                acc[i] = plain ? (acc[i] << step) + code : acc[i] + code * (uint32_t)job->places[s];
+                const words code = uneven ? (words)NAME(uneven)(job, sum[i]) : (words)ROUNDED(LESSER(GREATER(sum[i], low), high));
+                acc[i] = plain ? (acc[i] << step) + code : acc[i] + code * (uint32_t)tile->weights[s];
             }
         }
         EACH accs[p + i] = acc[i];

@@ -13,10 +13,13 @@ enum { WEIGHTED, RESCALED, PROBED };
 typedef struct {
     const int32_t *cells;               /* [block of 16 columns][depth][16]; a word holds 4 int8 or 2 int16 rows */
     const int32_t *shaded, *magnitudes; /* the same for IR drop: cells weighted by their row, and without signs */
+    const int32_t *whole_magnitudes;    /* and for short-term noise: without signs, in whole cell units */
     const int32_t *start;               /* what each column's sum starts from: it cancels the pulses' zero point */
     const int64_t *runs;                /* (offset, length) of each stretch of inputs, from a position's base */
     const float *gains, *offsets;       /* of each column's ADC, followed by 16 spare entries */
+    const int32_t *weights;             /* of each pulse, in the shift-add */
     int64_t run_count, rows, depth, column, columns, part, cell_shift, table, copies;
+    int64_t next_gains;                   /* from one pulse's gains to the next one's; 0 where they are the same */
     int64_t stretch;                      /* how many words of bytes can be summed in 16 bits */
     double load, compensation, zero_gain; /* for IR drop, drift and offset-coded cells */
 } Tile;
@@ -33,15 +36,16 @@ typedef struct {
     const int64_t *ids;   /* each position's number in the noise stream; null counts from 0 */
     const Tile *tiles;
     const int16_t *tables; /* [tile's table][pulse][a code's byte] */
-    const int32_t *places; /* of each pulse */
+    const float *thresholds; /* of an uneven ADC */
+    const int32_t *results;  /* of its codes */
     const void *factors;   /* [part][column], followed by 16 spare entries: float, or int32 when RESCALED */
     void *out;
     float *clamped; /* [position][column], or null: each conversion outside the ADC's range adds 1 */
     int64_t mode, positions, tile_count, parts, columns, most_rows;
     int64_t wide, is_signed, pulses, digit_bits, zero_point;
-    int64_t plain; /* whether the places are positive, and the tiles have no errors or offsets after their sums */
-    int64_t adc_low, adc_high, seed, threads;
-    double cell_unit, read_step;
+    int64_t plain; /* whether the weights are rising powers of two, and the conversions even and without errors */
+    int64_t adc_low, adc_high, threshold_count, square_shift, seed, threads;
+    double cell_unit, read_step, squared_step; /* the last is short-term noise's, for one unit of its sums */
     Rescale rescale;
 } Job;
 
@@ -70,6 +74,7 @@ typedef struct {
 
 #define SHUFFLE(table, index) SIMD(shuffle_epi8)(table, index)
 #define ROUNDED(x) SIMD(cvtps_epi32)((FLOATS)(x))
+#define ROOT(x) SIMD(sqrt_ps)((FLOATS)(x))
 #define LESSER(a, b) SIMD(min_ps)((FLOATS)(a), (FLOATS)(b))
 #define GREATER(a, b) SIMD(max_ps)((FLOATS)(a), (FLOATS)(b))
 #define EVEN_PRODUCTS(a, b) (longs) SIMD(mul_epi32)((VECTOR)(a), (VECTOR)(b))
@@ -164,6 +169,7 @@ const char *cimc_paths(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "dot
 #define SPREAD16(bytes) ((VECTOR)vld1q_u8(bytes))
 #define SHUFFLE(table, index) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(index))
 #define ROUNDED(x) vcvtnq_s32_f32((float32x4_t)(x))
+#define ROOT(x) vsqrtq_f32((float32x4_t)(x))
 #define LESSER(a, b) vminq_f32((float32x4_t)(a), (float32x4_t)(b))
 #define GREATER(a, b) vmaxq_f32((float32x4_t)(a), (float32x4_t)(b))
 #define DOT8(sum, a, b) vdotq_s32(sum, (int8x16_t)(a), (int8x16_t)(b))

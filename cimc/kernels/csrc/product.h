@@ -13,22 +13,28 @@ TARGET static void NAME(tile)(const Job *job, const Tile *tile, const uint8_t *w
     for (int64_t p = 0; tile->zero_gain && p < BLOCK; p++)
         for (int64_t k = 0; k < tile->rows; k++)
             driven[p] += job->is_signed ? (int8_t)window[p * stride + k] : window[p * stride + k];
-    uint8_t *sizes = pulses;
+    const int64_t count = BLOCK * job->pulses * ROUND_UP(tile->rows, CHUNK / 2); /* of pulses, where they are wide */
+    const int16_t *const wide = (const int16_t *)pulses;
+    uint8_t *sizes = pulses, *const squares = pulses + 4 * count;
     if (tile->load && job->is_signed) {
-        const int64_t count = BLOCK * job->pulses * ROUND_UP(tile->rows, CHUNK / 2);
         sizes += 2 * count;
-        for (int64_t i = 0; i < count; i++) ((int16_t *)sizes)[i] = (int16_t)abs(((int16_t *)pulses)[i]);
+        for (int64_t i = 0; i < count; i++) ((int16_t *)sizes)[i] = (int16_t)abs(wide[i]);
     }
+    const int shift = (int)job->square_shift;
+    for (int64_t i = 0; job->squared_step > 0 && i < count; i++)
+        ((int16_t *)squares)[i] = (int16_t)((wide[i] * wide[i] + (1 << shift >> 1)) >> shift);
     for (int64_t column = 0; column < tile->columns;) {
         const int64_t vectors = (tile->columns - column + LANES - 1) / LANES;
         const int width = vectors >= WIDEST ? WIDEST : vectors >= 2 ? 2 : 1;
         NAME(sums)(job, tile, tile->cells, column, pulses, sums, width);
         if (tile->load) NAME(drop)(job, tile, column, pulses, sizes, sums, width);
+        if (job->squared_step > 0)
+            NAME(sums)(job, tile, tile->whole_magnitudes, column, squares, sums + BLOCK * job->pulses * WIDEST, width);
         for (int v = 0; v < width; v++, column += LANES) {
             words accs[BLOCK];
 #define CONVERT(probing, noisy, plain) NAME(convert)(job, tile, column, sums + v, first, keys, accs, probing, noisy, plain)
             if (job->mode == PROBED) {
-                job->read_step > 0 ? CONVERT(1, 1, 0) : CONVERT(1, 0, 0);
+                job->read_step > 0 || job->squared_step > 0 ? CONVERT(1, 1, 0) : CONVERT(1, 0, 0);
                 continue;
             }
             !job->plain ? CONVERT(0, 1, 0) : job->read_step > 0 ? CONVERT(0, 1, 1) : CONVERT(0, 0, 1);
@@ -42,7 +48,7 @@ TARGET static void NAME(tile)(const Job *job, const Tile *tile, const uint8_t *w
 /* Returns 0, or 1 where memory ran out. */
 TARGET int64_t NAME(cimc_product)(const Job *job) {
     const int64_t stride = ROUND_UP(job->most_rows, CHUNK) + CHUNK, rows = BLOCK * job->pulses;
-    const int64_t window_size = BLOCK * stride, pulses_size = rows * stride * 4, sums_size = 3 * rows * WIDEST * CHUNK;
+    const int64_t window_size = BLOCK * stride, pulses_size = rows * stride * 6, sums_size = 3 * rows * WIDEST * CHUNK;
     const int64_t totals_size = ROUND_UP(BLOCK * (job->columns + 16) * (job->mode == WEIGHTED ? 4 : 8), CHUNK);
     int64_t failed = 0;
 #pragma omp parallel num_threads(job->threads) reduction(| : failed) if (job->positions > 4 * BLOCK)
