@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 from cimc.errors import CimcError, CimcWarning
 
 if TYPE_CHECKING:
-    from cimc import runtime, testing, zoo
+    from cimc import measuring, runtime, testing, zoo
     from cimc.analysis.summaries import summary
     from cimc.api.builds import export
     from cimc.api.builds import load_build as load
+    from cimc.api.chip_tuning import tune_on_chip
     from cimc.api.compiler import compile
     from cimc.api.evaluation import diff, evaluate
+    from cimc.api.exploration import explore, recompile
     from cimc.api.integer_product import mvm
     from cimc.api.sources import import_model, read_data
     from cimc.api.submodules import compile_submodules
@@ -41,13 +43,16 @@ _LAZY = {
     "compile_submodules": "cimc.api.submodules:compile_submodules",
     "diff": "cimc.api.evaluation:diff",
     "evaluate": "cimc.api.evaluation:evaluate",
+    "explore": "cimc.api.exploration:explore",
     "export": "cimc.api.builds:export",
     "import_model": "cimc.api.sources:import_model",
     "load": "cimc.api.builds:load_build",
     "map_to_chip": "cimc.training.stages:map_to_chip",
+    "measuring": "cimc.measuring:",
     "mvm": "cimc.api.integer_product:mvm",
     "programmed": "cimc.ir.model:programmed",
     "read_data": "cimc.api.sources:read_data",
+    "recompile": "cimc.api.exploration:recompile",
     "runtime": "cimc.runtime:",
     "shard": "cimc.training.sharding:shard",
     "start_qat": "cimc.training.stages:start_qat",
@@ -55,6 +60,7 @@ _LAZY = {
     "sweep": "cimc.api.sweeps:sweep",
     "testing": "cimc.testing:",
     "train": "cimc.api.trainer:train",
+    "tune_on_chip": "cimc.api.chip_tuning:tune_on_chip",
     "zoo": "cimc.zoo:",
 }
 
@@ -71,13 +77,16 @@ __all__ = [
     "compile_submodules",
     "diff",
     "evaluate",
+    "explore",
     "export",
     "import_model",
     "load",
     "map_to_chip",
+    "measuring",
     "mvm",
     "programmed",
     "read_data",
+    "recompile",
     "runtime",
     "shard",
     "start_qat",
@@ -85,6 +94,7 @@ __all__ = [
     "sweep",
     "testing",
     "train",
+    "tune_on_chip",
     "zoo",
 ]
 

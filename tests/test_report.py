@@ -36,7 +36,7 @@ def test_the_page_is_whole_offline_and_names_stay_text(cli, build, page):
     assert text.count('<img src="data:') == 5 and "http" not in text.replace("http-equiv", "") and "<script" not in text
     assert (
         "&lt;script&gt;" in text
-        and "31536000" in text
+        and "<td>1 y</td>" in text
         and all(f"<summary>{each}</summary>" in text for each in ("capture", "tile"))
     )
     assert cli("report", build, "-o", page)[0] == 0

@@ -68,8 +68,9 @@ def evaluate(
 
     Returns:
         A dict with the `metric`'s name; its value in `float` and `noise_free`; the chips' `scores` with their `mean`
-        and `std`; and `samples`, `trials`, `age`, `engine`, `labelled`, `chip_calibrated` and `set_aside`. Where
-        there is no noise to draw, `trials` is 0 and `mean` is the noise-free score.
+        and `std`; and `samples`, `trials`, `age`, `engine`, `labelled`, `chip_calibrated` and `set_aside`.
+        `per_chip` says that the chips were calibrated, or the model tuned for one. Where there is no noise to draw,
+        `trials` is 0 and `mean` is the noise-free score.
     """
     check_compiled(model, "cimc.evaluate")
     for name, count in (("limit", limit), ("batch_size", batch_size)):
@@ -114,6 +115,7 @@ def evaluate(
         "scores": scores,
         "age": elapsed if elapsed is not None else target.device.age if isinstance(target, AnalogTarget) else 0.0,
         "chip_calibrated": chip_calibrated,
+        "per_chip": chip_calibrated or model.provenance.per_chip,
         "set_aside": splits,
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from cimc.cli import compiling, explaining, listing, running, timing, training, zoo
+from cimc.cli import compiling, explaining, exploring, listing, measuring, running, timing, training, zoo
 from cimc.errors import CimcError, CimcWarning, first_line
 
 app = typer.Typer(
@@ -28,6 +28,11 @@ app.command("diff")(explaining.diff_command)
 app.command("report")(explaining.report_command)
 app.command("verify")(explaining.verify_command)
 app.command("sweep")(explaining.sweep_command)
+app.command("explore")(exploring.explore_command)
+app.command("patterns")(measuring.patterns_command)
+app.command("measure")(measuring.measure_command)
+app.command("fit")(measuring.fit_command)
+app.command("tune")(measuring.tune_command)
 app.command("bench")(timing.bench_command)
 app.command("new-backend")(listing.new_backend_command)
 app.command("targets")(listing.targets_command)

@@ -42,7 +42,7 @@ def compile_command(
     layers: Annotated[Path | None, Option(help="A TOML file that pins widths, gains or placement.")] = None,
     budget: Annotated[
         list[str] | None,
-        Option(help="A limit: arrays=40, energy=2.5uJ a sample, or loss=1 in points. May be repeated."),
+        Option(help="Any of arrays=40, energy=2.5uJ, throughput=25000 a second, latency=80us, loss=1 in points."),
     ] = None,
     copies: Annotated[bool, Option(help="Spend idle cells, and up to 10% more arrays, on accuracy.")] = True,
     pack: Annotated[bool, Option("--pack", help="Let small tiles share arrays.")] = False,
@@ -141,7 +141,7 @@ def _show(summary: dict[str, Any]) -> None:
     rows = [
         [
             each["name"],
-            each["placed"],
+            each["array_kind"] or each["placed"],
             f"{each['input_bits']}, centred" if each["centred"] else each["input_bits"] or "float",
             each["weight_bits"] or "float",
             f"{each['lgvr']:.2f}",
@@ -153,9 +153,12 @@ def _show(summary: dict[str, Any]) -> None:
         ]
         for each in layers
     ]
-    show_table(
-        ["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies, rows × columns", "array use"], rows
-    )
+    headers = ["layer", "placed", "input bits", "weight bits", "LGVR", "tiles", "copies, rows × columns", "array use"]
+    if any(each["replicas"] > 1 or set(each["positions"]) - {1} for each in layers):
+        headers += ["positions a read", "replicas"]
+        for row, each in zip(rows, layers, strict=True):
+            row += [" × ".join(map(str, each["positions"])) or "-", each["replicas"] or "-"]
+    show_table(headers, rows)
     placed = sum(each["placed"] == "array" for each in layers)
     chips = summary["chips"]
     use = ""
@@ -165,6 +168,11 @@ def _show(summary: dict[str, Any]) -> None:
     print(f"\n{summary['model']} on {summary['target']}: {placed} of {len(layers)} layers on arrays{use}")
     if costs := cost_lines(summary["cost"]):
         print("estimates for one sample: " + ", ".join(f"{name} {text}" for name, text in costs.items()))
+    if total := summary["cost"].get("energy_pj"):
+        parts = (
+            f"{part} {summary['cost'][part + '_pj'] / total:.0%}" for part in ("arrays", "buffers", "links", "host")
+        )
+        print("of that energy: " + ", ".join(parts))
     if search := summary["search"]:
         print(_search_line(search["plain"], search["chosen"]))
     by_reason: dict[str, list[str]] = {}

@@ -37,10 +37,6 @@ def show_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2))
 
 
-def score_text(metric: str, value: float) -> str:
-    return f"{value:.2%}" if metric in ("accuracy", "agreement", "f1") else f"{value:.5g}"
-
-
 @contextmanager
 def working() -> Iterator[Track]:
     """Yields a tracker that draws progress bars. Meanwhile, what the user's code prints goes to stderr."""

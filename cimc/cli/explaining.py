@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from cimc.cli.display import Json, score_text, show_json, show_table, working
+from cimc.cli.display import Json, show_json, show_table, working
 from cimc.cli.running import Build, Force, MetricName, check_writable, metric_named, separate_files
 from cimc.errors import CimcError
 from cimc.storage.files import refuse_foreign, replacing_file, write_file
 from cimc.storage.formats import write_table
-from cimc.storage.measurements import MARKS
+from cimc.storage.measurements import MARKS, score_text
 
 Data = Annotated[list[Path], Option(help="One or more files or folders.")]
 
@@ -28,7 +28,7 @@ def diff_command(
     from cimc.analysis.diagnosis import CAUSES
     from cimc.api import tips
 
-    path = write_layers and _output_file(write_layers, write_layers, tips.MARK.encode(), force)
+    path = write_layers and output_file(write_layers, write_layers, tips.MARK.encode(), force)
     with working() as track:
         model = cimc.load(build)
         layers = cimc.diff(model, cimc.read_data(model, *data), track)
@@ -41,7 +41,8 @@ def diff_command(
     show_table(["layer", "total", "weights", "inputs", "ADC clamps", "ADC rounds", "noise", "tip"], rows)
     print("\nEach figure is an error's root mean square, as a share of the spread of the layer's output.")
     if not any(layer["tip"] for layer in layers):
-        print("No change to one of the worst layers helped clearly: try cimc train, or a larger --budget.")
+        remedy = "a larger --budget" if model.provenance.trained else "cimc train, or a larger --budget"
+        print(f"No change to one of the worst layers helped clearly: try {remedy}.")
     if path:
         print(f"wrote {path}; compile again with --layers {shlex.quote(str(write_layers))}")
 
@@ -70,8 +71,8 @@ def sweep_command(
     fields = dict(map(parse_variation, vary))
     if output and output.suffix.lower() != ".csv":
         raise CimcError(f"{output} is not a CSV file's name", "end it in .csv")
-    table = _output_file(output, build / "sweep.csv", MARKS["sweep.csv"], force)
-    plot = _output_file(None, table.with_suffix(".png"), MARKS["sweep.png"], force)
+    table = output_file(output, build / "sweep.csv", MARKS["sweep.csv"], force)
+    plot = output_file(None, table.with_suffix(".png"), MARKS["sweep.png"], force)
     calibration = separate_files(calibration, data, "--calibration")
     with working() as track:
         model = cimc.load(build)
@@ -111,7 +112,7 @@ def report_command(
     """Write one HTML page about a build. It works offline."""
     from cimc.report.page import report
 
-    path = _output_file(output, build / "report.html", MARKS["report.html"], force)
+    path = output_file(output, build / "report.html", MARKS["report.html"], force)
     write_file(path, report(build))
     if as_json:
         show_json({"output": str(path)})
@@ -146,7 +147,7 @@ def verify_command(
     raise Exit(not result["passed"])
 
 
-def _output_file(given: Path | None, default: Path, mark: bytes, force: bool) -> Path:
+def output_file(given: Path | None, default: Path, mark: bytes, force: bool) -> Path:
     """A link is followed only where the user names it."""
     path = given or default
     if not force:

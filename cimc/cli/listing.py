@@ -12,7 +12,7 @@ from cimc.backends import find_backend, installed_backends
 from cimc.backends.scaffold import write_backend
 from cimc.cli.display import Json, show_json, show_table
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget, Target, Widths
+from cimc.hardware.target import AnalogTarget, Target, Widths, age_text
 from cimc.kernels.devices import ages
 
 
@@ -34,8 +34,17 @@ def targets_command(
     if as_json:
         show_json({"targets": [each.model_dump(mode="json") for each in targets], "broken": broken})
     else:
-        rows = [*map(_row, targets), *([name, *["-"] * 7, message] for name, message in broken.items())]
+        rows = [
+            *(row for target in targets for row in _rows(target)),
+            *([name, *["-"] * 7, message] for name, message in broken.items()),
+        ]
         show_table(["target", "arrays", "cell", "pulse", "ADC", "weights", "inputs", "errors", ""], rows)
+
+
+def _rows(target: Target) -> list[list[str]]:
+    """One for each kind of array."""
+    kinds = target.kinds if isinstance(target, AnalogTarget) else ()
+    return [_row(target), *([f"{target.name}: {name}", *_row(kind)[1:-1], ""] for name, kind in kinds)]
 
 
 def _row(target: Target) -> list[str]:
@@ -62,10 +71,14 @@ def _errors(target: AnalogTarget) -> str:
     """Every error that is in force."""
     device = target.device
     shares = {"programming": target.noise.programming, "stuck low": device.stuck_low, "stuck high": device.stuck_high}
-    figures = {"read": target.noise.read, "IR drop": device.ir_drop, "ADC offset": device.adc_offset}
+    shares["short-term"] = target.noise.short_term
+    figures = {"read": target.noise.read, "IR drop": device.ir_drop}
+    figures |= {"ADC offset": device.adc_offset, "ADC shift": device.adc_shift}
     errors = []
     if device.model != "ideal":
-        errors.append(f"{device.model} at {device.age:g} s" if ages(device) else device.model)
+        errors.append(f"{device.model} at {age_text(device.age)}" if ages(device) else device.model)
+    if device.retention:
+        errors.append(f"retention up to {age_text(device.greatest_age)}")
     errors += [f"{name} {share * 100:g}%" for name, share in shares.items() if share]
     errors += [f"{name} {figure:g}" for name, figure in figures.items() if figure]
     if device.adc_gain:

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from cimc.cli import prompting
-from cimc.cli.display import Json, score_text, show_json, show_table, working
+from cimc.cli.display import Json, show_json, show_table, working
 from cimc.errors import CimcError
 from cimc.storage.files import replacing_file
+from cimc.storage.measurements import score_text
 
 Build = Annotated[Path, Argument(help="A folder that cimc compile wrote.")]
 Device = Annotated[str, Option(help="A torch device, such as cuda.")]
@@ -92,6 +93,10 @@ def eval_command(
             chips += ", each calibrated"
         rows.append([f"with noise, {chips}", texts["mean"] if trials == 1 else f"{texts['mean']} ± {texts['std']}"])
     show_table([f"engine: {engine}", result["metric"]], rows)
+    if model.provenance.per_chip:
+        print(
+            "\nPer-chip: this build was tuned for one chip, which --engine runtime --trials 1 scores with its --seed."
+        )
     if result["set_aside"]:
         print("\nSome of --data was set aside to calibrate the chips, and all scores are on the rest.")
     if not result["labelled"] and metric != "cosine":

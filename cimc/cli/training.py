@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from cimc.cli.display import Json, score_text, show_json, working
+from cimc.cli.display import Json, show_json, working
 from cimc.cli.running import Build, Device, MetricName, NewTask, metric_named
+from cimc.storage.measurements import score_text
 from cimc.training.memory import keep_freed_memory
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from cimc.cli.display import Json, score_text, show_json, show_table, working
+from cimc.cli.display import Json, show_json, show_table, working
+from cimc.storage.measurements import score_text
 from cimc.training.memory import keep_freed_memory
 from cimc.zoo import data_entries, entries, save, save_data
 from cimc.zoo.tasks import TASKS

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from cimc.analysis.diagnosis import CAUSES, SUM_EDGES
+from cimc.hardware.target import age_text
+from cimc.storage.measurements import is_share
 
 _INK, _ACCENT = "#2b6cb0", "#dd6b20"
 _MOST_BARS = 24
@@ -33,6 +36,12 @@ def _name_rows(panel: Any, names: Sequence[str]) -> None:
     panel.set_ylim(len(names) - 0.5, -0.5)
 
 
+def _name_scores(panel: Any, metric: str) -> None:
+    panel.set_ylabel(metric, parse_math=False)
+    if is_share(metric):
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+
+
 def as_data_url(figure: Figure) -> str:
     buffer = io.BytesIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "cimc", "font.family": "sans-serif"}):
@@ -41,39 +50,35 @@ def as_data_url(figure: Figure) -> str:
 
 
 def sensitivity(layers: Sequence[Mapping[str, Any]]) -> Figure:
-    figure, (ratios, widths) = _figure(10, 2.8, 2)
-    ratios.bar(
-        range(len(layers)), [layer["lgvr"] for layer in layers], color=_INK, log=any(layer["lgvr"] for layer in layers)
-    )
-    ratios.axhline(1, color=_ACCENT, linewidth=1)
-    ratios.set(xlabel="layer", ylabel="LGVR")
-    for key, colour in (("input_bits", _INK), ("weight_bits", _ACCENT)):
-        widths.step(
-            range(len(layers)), [layer[key] or np.nan for layer in layers], ".-", where="mid", color=colour, label=key
-        )
-    widths.set(xlabel="layer", ylabel="bits", ylim=(0, None))
-    widths.legend(frameon=False, ncols=2, loc="lower center")
-    for panel in (ratios, widths):
-        panel.locator_params("x", integer=True)
+    """Of the most sensitive layers, in the model's order."""
+    least = sorted(layer["lgvr"] or 0 for layer in layers)[-_MOST_BARS:][0]
+    shown = [layer for layer in layers if (layer["lgvr"] or 0) >= least][:_MOST_BARS]
+    figure, (ratios, widths) = _figure(10, 1.2 + 0.2 * len(shown), 2)
+    values = [layer["lgvr"] or 0 for layer in shown]
+    ratios.barh(range(len(shown)), values, color=_INK, log=all(values))
+    ratios.axvline(1, color=_ACCENT, linewidth=1)
+    ratios.set_xlabel("LGVR; from the line on, a layer starts with the high widths")
+    for key, colour, marker in (("input_bits", _INK, "o"), ("weight_bits", _ACCENT, "|")):
+        bits = [layer[key] or np.nan for layer in shown]
+        widths.plot(bits, range(len(shown)), marker, color=colour, markeredgewidth=2, label=key.replace("_", " "))
+    _name_rows(ratios, [layer["name"] for layer in shown])
+    widths.set(xlabel="bits", xlim=(0, None), ylim=ratios.get_ylim(), yticks=[])
+    widths.locator_params("x", integer=True)
+    figure.legend(frameon=False, ncols=2, loc="outside upper right")
     return figure
 
 
 def errors(diagnosis: Sequence[Mapping[str, Any]]) -> Figure:
-    """Each bar is as long as the total error, and split by the causes' shares of the variance."""
+    """A bar for each layer's whole error, and a mark for that of each cause alone."""
     worst = diagnosis[:_MOST_BARS]
     figure, (panel,) = _figure(10, 1.2 + 0.2 * len(worst))
-    squares = np.square([[layer[cause] for cause in CAUSES] for layer in worst])
-    parts = squares / squares.sum(1, keepdims=True).clip(1e-30) * [[100 * layer["total"]] for layer in worst]
-    for index, cause in enumerate(CAUSES):
-        panel.barh(
-            range(len(worst)),
-            parts[:, index],
-            left=parts[:, :index].sum(1),
-            label=cause.replace("_", " ").replace("adc", "ADC"),
-        )
+    panel.barh(range(len(worst)), [100 * layer["total"] for layer in worst], color="#cbd5e0", label="total")
+    for cause, marker in zip(CAUSES, "osD^x", strict=True):
+        label = cause.replace("_", " ").replace("adc", "ADC")
+        panel.plot([100 * layer[cause] for layer in worst], range(len(worst)), marker, markersize=4, label=label)
     _name_rows(panel, [layer["name"] for layer in worst])
     panel.set_xlabel("error, % of the output's spread")
-    figure.legend(frameon=False, ncols=len(CAUSES), loc="outside upper center")
+    figure.legend(frameon=False, ncols=len(CAUSES) + 1, loc="outside upper center")
     return figure
 
 
@@ -107,7 +112,8 @@ def training(log: Sequence[Mapping[str, Any]]) -> Figure:
                 epochs, [np.nan if entry[key] is None else entry[key] for entry in log], ".-", color=colour, label=key
             )
             score.legend(frameon=False)
-    score.set(xlabel="epoch", ylabel=log[-1]["metric"])
+    score.set_xlabel("epoch")
+    _name_scores(score, log[-1]["metric"])
     return figure
 
 
@@ -130,7 +136,11 @@ def chips(results: Sequence[Mapping[str, Any]]) -> Figure:
             for age, result in zip(ages, some, strict=True):
                 panel.plot([age] * len(result["scores"]), result["scores"], ".", color=colour, alpha=0.5)
     panel.axhline(results[-1]["float"], color="grey", linestyle="--", label="float")
-    panel.set(xscale="log", xlabel="seconds since programming", ylabel=results[-1]["metric"])
+    panel.set(xscale="log", xlabel="time since programming")
+    measured = sorted({result["age"] for result in results})
+    panel.set_xticks([max(age, 1) for age in measured], list(map(age_text, measured)))
+    panel.set_xticks([], minor=True)
+    _name_scores(panel, results[-1]["metric"])
     panel.legend(frameon=False)
     return figure
 
@@ -150,4 +160,29 @@ def sweep(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> Figure:
     for label, point in zip(labels, zip(energies, means, strict=True), strict=True):
         by_cost.annotate(label, point, xytext=(6, 0), textcoords="offset points", parse_math=False)
     by_cost.set(xlabel="estimated energy a sample, µJ", ylabel=rows[0]["metric"])
+    return figure
+
+
+def front(rows: Sequence[Mapping[str, Any]]) -> Figure:
+    """Each pair of accuracy, energy and throughput. The points of the front are filled, and each has its number."""
+    figure, panels = _figure(10, 3.4, 3)
+    values = {
+        "score": [row["mean"] for row in rows],
+        "estimated energy a sample, µJ": [row["energy_pj"] / 1e6 for row in rows],
+        "samples a second": [row["samples_per_second"] for row in rows],
+    }
+    score, energy, rate = values
+    for panel, (across, up) in zip(panels, ((energy, score), (rate, score), (rate, energy)), strict=True):
+        colours = [_INK if row["on_front"] else "white" for row in rows]
+        panel.scatter(values[across], values[up], facecolors=colours, edgecolors=_INK)
+        for row, *point in zip(rows, values[across], values[up], strict=True):
+            label = row["point"] or "this build"
+            panel.annotate(label, point, xytext=(4, 3), textcoords="offset points", fontsize=8)
+        panel.set(xlabel=across, ylabel=up)
+        panel.margins(0.12)
+        panel.locator_params("x", nbins=4)
+        if up == score:
+            panel.axhline(rows[0]["float"], color="grey", linestyle="--", label="float")
+            _name_scores(panel, rows[0]["metric"])
+    panels[0].legend(frameon=False, loc="lower right")
     return figure

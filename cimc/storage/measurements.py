@@ -1,4 +1,4 @@
-"""What `cimc eval` has measured on a build, kept for its report. Each score names the weights that it came from."""
+"""What `cimc eval` and `explore` have measured on a build, kept for its report with the name of its weights."""
 
 import contextlib
 import hashlib
@@ -9,13 +9,24 @@ from cimc.errors import CimcError
 from cimc.storage.files import is_marked
 from cimc.storage.formats import read_record, reading, stored, write_record
 
-FILE = "evaluations.json"
-# What `cimc report` and `cimc sweep` write into a build by default, each with the mark that it has near its start.
+FILE, FRONT = "evaluations.json", "front.json"
+# What `cimc report`, `sweep` and `explore` write into a build, each with the mark that it has near its start.
 MARKS = {
     "report.html": b'<meta name="generator" content="cimc">',
     "sweep.csv": b"metric,float,noise_free",
     "sweep.png": b"cimc sweep",
+    "front.csv": b"point,budget,metric",
+    "front.png": b"cimc explore",
 }
+
+
+def score_text(metric: str, value: float) -> str:
+    return f"{value:.2%}" if is_share(metric) else f"{value:.5g}"
+
+
+def is_share(metric: str) -> bool:
+    """Whether a metric is shown in percent."""
+    return metric in ("accuracy", "agreement", "f1")
 
 
 def reports_in(build: Path) -> list[str]:
@@ -48,3 +59,16 @@ def remember(build: Path, result: dict[str, Any], weights: str) -> None:
     others = [score for score in evaluations(build) if any(score.get(key) != result[key] for key in kind)]
     with contextlib.suppress(CimcError):  # a read-only build can still be scored
         write_record(build / FILE, {"evaluations": [*others, result | {"weights": weights}]})
+
+
+def front(build: Path) -> list[dict[str, Any]]:
+    """The points of the last exploration, if that began from the weights that the build holds now."""
+    if not (build / FRONT).exists():
+        return []
+    record = read_record(build, FRONT)
+    with reading(build / FRONT):
+        return list(record["points"]) if record["weights"] == weights_in(build) else []
+
+
+def remember_front(build: Path, points: list[dict[str, Any]], weights: str) -> None:
+    write_record(build / FRONT, {"weights": weights, "points": points})

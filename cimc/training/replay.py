@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from cimc.analysis.diagnosis import diagnose
 from cimc.backends.registry import backend_of
 from cimc.data.batches import Data
 from cimc.data.calibration_sample import CalibrationSample, inputs_on
@@ -28,7 +29,7 @@ from cimc.ops.host import BatchNorm
 from cimc.ops.randomness import own_randomness
 from cimc.passes.rewrite.fold_gains import FoldGains
 from cimc.passes.standard import PassOptions, standard_passes
-from cimc.pipeline.contexts import context_for
+from cimc.pipeline.contexts import context_for, distance_from_float
 from cimc.pipeline.manager import Observer, compiling, run_passes
 from cimc.pipeline.passes import Context, Pass, restored
 from cimc.progress import Track, silently
@@ -90,6 +91,12 @@ class Replay:
             passes = [step for step in self.passes if step and step.needs > Stage.CAPTURED]
             run_passes(graph, self.track(passes, "passes", len(passes)), context, observers)
         return graph
+
+    def judged(self, graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """The diagnosis of a graph that was compiled afresh, and its distance from float."""
+        with compiling(self.model.provenance.pipeline.seed):
+            context = self._context(graph.device)
+            return diagnose(graph, context.float_model(), context.batches[:1]), distance_from_float(graph, context)[1]
 
     def refit(self, start: str, trained: bool, previous: Graph | None = None) -> None:
         """Have the passes from `start` on decide again, in place. No weight changes, and no parameter is replaced.

@@ -1,7 +1,7 @@
 """The `refine` pass."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -23,6 +23,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import calibrate_scales
 from cimc.pipeline.passes import Context, Pass
+from cimc.progress import Track
 
 _WORK, _MOST_WORK = 1.2e12, 6e12  # in float multiplications, for a model of _TYPICAL_MACS; it grows with the root
 _TYPICAL_MACS = 4e7
@@ -54,16 +55,7 @@ class Refine(Pass):
         if (before := distance_of(graph, context.held_out, wanted)).harm < _LEAST_HARM:
             return
         state = {key: tensor.clone() for key, tensor in graph.state_dict().items()}
-        optimizer = torch.optim.Adam(_parameter_groups(graph), betas=(0.9, 0.99), eps=1e-12, fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min(1, (step + 1) / 5) * (1 - step / steps)
-        )
-        with _on_fresh_chips(graph):
-            for step in context.track(range(steps), "refining", steps):
-                _loss(graph, float_graph, batches[step % len(batches)]).backward()
-                optimizer.step()
-                schedule.step()
-                graph.zero_grad()
+        descend(graph, lambda step: _loss(graph, float_graph, batches[step % len(batches)]), steps, context.track)
         finite = all(parameter.isfinite().all() for parameter in graph.parameters())
         after = distance_of(graph, context.held_out, wanted) if finite else before
         # Harm also falls when only the logits' scale is mended, so the answers must not get worse either.
@@ -83,6 +75,18 @@ class RefineDigital(Refine):
     """Fit each block's output to the float model's by gradients, through the quantizers. Needs real data."""
 
     needs = leaves = Stage.QUANTIZED
+
+
+def descend(graph: Graph, loss_at: Callable[[int], Tensor], steps: int, track: Track) -> None:
+    """Move the layers, steps and BatchNorm a little down a loss, with new noise at each step."""
+    optimizer = torch.optim.Adam(_parameter_groups(graph), betas=(0.9, 0.99), eps=1e-12, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 5) * (1 - step / steps))
+    with _on_fresh_chips(graph):
+        for step in track(range(steps), "refining", steps):
+            loss_at(step).backward()
+            optimizer.step()
+            schedule.step()
+            graph.zero_grad()
 
 
 def _affordable_steps(graph: Graph, batches: list[Batch]) -> int:
