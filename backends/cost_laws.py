@@ -42,7 +42,7 @@ def _laws(target: AnalogTarget, knee: int) -> dict[str, float]:
         "conversion_pj": of_adc,
         "array_read_pj": array.rows_at_once * array.columns / min(adc.columns, array.columns),
         "row_drive_pj": array.columns,
-        "pulse_ns": 0.6 + 0.2 * adc.bits / 4 + 0.2 * array.rows / 576,
+        "pulse_ns": 0.7 + 0.1 * adc.bits / 4 + 0.2 * array.rows / 576,
         "array_mm2": 0.7 * array.rows * array.columns / (576 * 128) + 0.3 * converters / 128 * of_adc / of_4_bits,
     }
 

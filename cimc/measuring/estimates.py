@@ -131,7 +131,10 @@ class Repeats:
             raise CimcError(
                 "the answers lack the repeated reads, which show the noise", "fill in every probe's last reads"
             )
-        self._adc, self._draws = target.adc, np.random.default_rng(0).standard_normal((2, len(self._changes)))
+        rng = np.random.default_rng(0)
+        self._adc, self._draws = target.adc, rng.standard_normal((2, len(self._changes)))
+        # A prediction leans toward the code that it was fitted to, and so away from the thresholds.
+        self._analog += rng.uniform(-0.5, 0.5, len(self._analog))
 
     def excess(self, read: float, short_term: float) -> float:
         """By how many standard errors the reads differ more from their repeats than this noise would make them."""

@@ -52,7 +52,10 @@ class Patterns:
         """[probe, read, column], with NaN where the table has none."""
         path, adc = stored(folder, ANSWERS), self.target.adc
         answers = _read_table(path, "read", "column", (len(self.probes), READS, self.probes[0].cells.shape[1]))
-        for probe, read, column in np.argwhere((answers < adc.codes[0]) | (answers > adc.codes[1]))[:1]:
+        # A driver that makes up for drift takes a few codes a little beyond the ends.
+        beyond = np.fmax(adc.codes[0] - answers, answers - adc.codes[1])
+        allowed = (adc.codes[1] - adc.codes[0]) / 4 if (beyond > 0).sum() < 0.1 * np.isfinite(answers).sum() else 0
+        for probe, read, column in np.argwhere(beyond > allowed)[:1]:
             raise CimcError(
                 f"{path}: probe {probe}, read {read} has {answers[probe, read, column]:.0f} in column {column}, "
                 f"and the ADC gives {adc.codes[0]} to {adc.codes[1]}",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cimc.errors import CimcError
+from cimc.hardware.target import code_range
 from cimc.ir.graph import Graph
 from cimc.ops.gains import Gains
 from cimc.ops.layer import Layer
@@ -68,7 +69,7 @@ class Optimizer:
 def coarseness(graph: Graph) -> float:
     """How much further a weight must move to change its code than at 4 bits, in the model's median layer."""
     widths = [layer.weight_bits or 32 for layer in graph.every(Layer)]
-    return max(1.0, 7 / (2 ** (statistics.median_high(widths or [32]) - 1) - 1))
+    return max(1.0, 7 / code_range(statistics.median_high(widths or [32]), signed=True)[1])
 
 
 def _scale(parameter: nn.Parameter) -> float:
