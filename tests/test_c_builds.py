@@ -121,6 +121,18 @@ def test_arm_draws_the_same_noise(on_arm, device):
 
 
 @has_native
+@pytest.mark.parametrize("number", [0, 3])
+def test_arm_sums_depthwise_tiles_alike(on_arm, number):
+    from test_kernel_forms import DEPTHWISE, depthwise_case
+
+    case = *depthwise_case(*DEPTHWISE[number])[:2], product.QUIET, 1
+    found = product.accumulated(*case)
+    with library.using_path("portable"):
+        np.testing.assert_array_equal(found, product.accumulated(*case))
+    assert on_arm
+
+
+@has_native
 @pytest.mark.parametrize("rows", [40, 9])
 @pytest.mark.parametrize(("limits", "step"), [((0, 15), 0), ((-127, 127), 0), ((-9999, 9999), 0.25)])
 def test_arm_rescales_alike(on_arm, rows, limits, step):
@@ -148,7 +160,8 @@ def test_the_kernels_tests_pass_under_address_and_undefined_behaviour_sanitizers
     script = (
         "import ctypes, sys, pytest; from cimc.kernels import library; "
         f"sanitized = ctypes.CDLL({str(tmp_path / 'fused.so')!r}); library._library = lambda: sanitized; "
-        "sys.exit(pytest.main(['-s', 'tests/test_kernels.py', '-k', 'every_path or noisy or wide or sweeps']))"
+        "sys.exit(pytest.main(['-s', 'tests/test_kernels.py', 'tests/test_kernel_forms.py', "
+        "'-k', 'every_path or noisy or wide or sweeps or forms']))"
     )
     preloaded = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     done = subprocess.run(

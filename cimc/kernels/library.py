@@ -59,9 +59,21 @@ def using_path(path: str) -> Iterator[None]:
 
 def call(name: str, kinds: tuple[Any, ...], *arguments: Any) -> int:
     """Call a C function of the current path. An array is passed as its address."""
-    function = getattr(_library(), f"cimc_{name}_{current_path()}")
-    function.argtypes, function.restype = kinds, ctypes.c_int64
-    return function(*(value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments))
+    function = _function(_library(), f"cimc_{name}_{current_path()}", kinds)
+    return function(*[address_of(value) if isinstance(value, np.ndarray) else value for value in arguments])
+
+
+@cache
+def _function(library: ctypes.CDLL, name: str, kinds: tuple[Any, ...]) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)((name, library))
+
+
+def address_of(array: np.ndarray) -> int:
+    """Of its first element. NumPy's own way takes three times as long, which a small layer feels."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # it is empty, read-only or has gaps
+        return array.ctypes.data
 
 
 def usable_threads(threads: int) -> int:

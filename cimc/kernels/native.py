@@ -13,15 +13,16 @@ from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Patches, runs_of
 from cimc.kernels.pulses import pulse_table
+from cimc.kernels.tiling import Tile, diagonal
 
 _WEIGHTED, _RESCALED, _PROBED = range(3)
 _LANES = 16
 
 _POINTERS = "codes bases ids tiles tables thresholds results factors out clamped"
-_INTEGERS = """mode positions tile_count parts columns most_rows wide is_signed pulses digit_bits zero_point plain
-    adc_low adc_high threshold_count square_shift seed threads"""
+_INTEGERS = """mode positions tile_count cell_count parts columns slots most_rows wide is_signed pulses dac_bits
+    zero_point shuffles plain adc_low adc_high threshold_count square_shift seed threads"""
 _OF_A_TILE = """cells shaded magnitudes whole_magnitudes start runs gains offsets weights
-    run_count rows depth column columns part cell_shift table copies next_gains stretch"""
+    run_count rows depth column columns part cell_shift table copies is_diagonal slot opens closes next_gains stretch"""
 # As `Tile` in csrc/fused.c. A pointer takes 64 bits there, on the processors that have a path in C.
 _TILE = np.dtype(
     [(name, np.int64) for name in _OF_A_TILE.split()]
@@ -50,6 +51,7 @@ class _Job(ctypes.Structure):
 class _Packed:
     fields: dict[str, Any]  # of the job
     buffers: list[np.ndarray]  # what its tiles point at
+    job: _Job  # with those fields
 
 
 def weighted(
@@ -64,10 +66,10 @@ def rescaled(
     arrays: Arrays, patches: Patches, rescale: IntegerRescale, noise: ReadNoise, threads: int, step: float
 ) -> np.ndarray:
     out = np.empty((len(patches.bases), arrays.columns), np.float32 if step else rescale.code_type)
-    multiplier, offset, shift = rescale.right_shift_form
-    tables = _with_slack(offset, np.int64), _with_slack(shift, np.int64)
+    if "with slack" not in rescale.packed:
+        rescale.packed["with slack"] = list(map(_with_slack, rescale.right_shift_form, (np.int32, np.int64, np.int64)))
+    factors, *tables = rescale.packed["with slack"]
     settings = _settings(rescale, tables, out, step)
-    factors = _with_slack(multiplier, np.int32)
     _run(arrays, patches, noise, threads, mode=_RESCALED, out=out, factors=factors, rescale=settings)
     return out
 
@@ -86,7 +88,7 @@ def rescaled_values(x: np.ndarray, per_unit: float, rescale: IntegerRescale, thr
 
 def _settings(rescale: IntegerRescale, tables: Sequence[np.ndarray], out: np.ndarray, step: float) -> _Rescale:
     """It points at the offsets and the shifts, so the caller must keep those."""
-    return _Rescale(*(each.ctypes.data for each in tables), rescale.low, rescale.high, out.itemsize == 1, step)
+    return _Rescale(*map(library.address_of, tables), rescale.low, rescale.high, out.itemsize == 1, step)
 
 
 def probed(arrays: Arrays, patches: Patches, noise: ReadNoise, drop_limited: bool, threads: int) -> np.ndarray:
@@ -108,12 +110,17 @@ def _run(arrays: Arrays, patches: Patches, noise: ReadNoise, threads: int, **fie
         packed = arrays.packed[key] = _pack(arrays, patches.offsets)
     inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
     threads = library.usable_threads(threads)
-    fields = packed.fields | inputs | _of_noise(noise, packed) | {"threads": threads} | fields
-    job = _Job(
-        **{name: value.ctypes.data if isinstance(value, np.ndarray) else value for name, value in fields.items()}
-    )
+    fields = inputs | _of_noise(noise, packed) | {"threads": threads} | fields
+    job = _filled(_Job.from_buffer_copy(packed.job), fields)
     if library.call("product", (ctypes.POINTER(_Job),), job):
         raise MemoryError("the array kernel could not allocate its buffers")
+
+
+def _filled(job: _Job, fields: dict[str, Any]) -> _Job:
+    """It points at the arrays among the fields, so the caller must keep those."""
+    for name, value in fields.items():
+        setattr(job, name, library.address_of(value) if isinstance(value, np.ndarray) else value)
+    return job
 
 
 def _of_noise(noise: ReadNoise, packed: _Packed) -> dict[str, Any]:
@@ -143,13 +150,21 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
     wide = drops or short_term or max(largest_pulse, largest_cell) > 127
     stretch = (2**15 - 1) // max(2 * largest_pulse * largest_cell, 1)
     zero_point = 0 if wide else -int(tables.min())
-    records, buffers, by_rows = np.zeros(len(arrays.tiles), _TILE), [], {}
+    standard = target.encoding.conversion == "each-pulse" and arrays.places[-1] > 0  # digits by sign and magnitude
+    slots, slot_count = _slots(arrays.tiles)
+    records, buffers, by_rows = [], [], {}
     for index, (tile, cells) in enumerate(zip(arrays.tiles, arrays.cells, strict=True)):
         block, periphery = tile.block, arrays.periphery(index)
-        if (block.row, block.rows) not in by_rows:
-            by_rows[block.row, block.rows] = runs_of(offsets[tile.row_slice])
-        order, runs = by_rows[block.row, block.rows]
-        words, totals = _words(cells[:, order], wide)
+        # Pulses of several bits are no multiples of their digits once the limit cuts them.
+        linear = standard and (target.dac.bits == 1 or not target.dac.limits(tile.dac_level))
+        taps = _taps(cells, offsets[tile.row_slice]) if linear and not (drops or short_term or tile.zero) else None
+        if taps is None:
+            if (block.row, block.rows) not in by_rows:
+                by_rows[block.row, block.rows] = runs_of(offsets[tile.row_slice])
+            order, runs = by_rows[block.row, block.rows]
+            words, totals = _words(cells[:, order], wide)
+        else:
+            (words, totals), runs = _words(diagonal(cells, block.columns), wide=True), taps
         sides = (
             [_words(each[:, order], wide)[0] for each in (periphery.shaded, np.abs(cells))] if drops else [words] * 2
         )
@@ -159,28 +174,29 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
         held.append(np.array(arrays.weights(index), np.int32))
         buffers += held
         sizes = len(runs), block.rows, words.shape[1], block.column, block.columns, tile.part
-        digits = tile.cell * target.cell.bits, levels.index(tile.dac_level), tile.copies
+        digits = tile.cell * target.cell.bits, levels.index(tile.dac_level), tile.copies, taps is not None
         factors = periphery.load, periphery.compensation, np.float32(tile.zero * tile.gain(target))
         next_gains = block.columns if len(periphery.gains) > 1 else 0
-        records[index] = (*(each.ctypes.data for each in held), *sizes, *digits, next_gains, stretch, *factors)
-    # Digits by sign and magnitude, of up to 4 bits, are sliced by a byte shuffle.
-    standard = target.encoding.conversion == "each-pulse" and arrays.places[-1] > 0
+        records.append((*map(library.address_of, held), *sizes, *digits, *slots[index], next_gains, stretch, *factors))
     even = not (short_term or target.adc.thresholds or target.adc.gain_per == "pulse")
     fields = {
-        "tiles": records,
+        "tiles": np.array(records, _TILE),
         "tables": tables,
         "thresholds": np.array(target.adc.thresholds, np.float32),
         "results": np.array(target.adc.results(), np.int32),
         "threshold_count": len(target.adc.thresholds),
         "square_shift": arrays.square_shift if short_term else 0,
         "tile_count": len(arrays.tiles),
+        "cell_count": sum(cells.size for cells in arrays.cells),
         "parts": arrays.parts,
+        "slots": slot_count,
         "columns": arrays.columns,
         "most_rows": max(tile.block.rows for tile in arrays.tiles),
         "wide": wide,
         "is_signed": arrays.signed,
         "pulses": len(arrays.places),
-        "digit_bits": target.dac.bits if standard and target.dac.bits <= 4 and not wide else 0,
+        "dac_bits": target.dac.bits,
+        "shuffles": standard and target.dac.bits <= 4 and not wide,
         "zero_point": zero_point,
         "plain": even
         and arrays.places[-1] > 0
@@ -190,7 +206,37 @@ def _pack(arrays: Arrays, offsets: np.ndarray) -> _Packed:
         "adc_high": target.adc.codes[1],
         "cell_unit": 1 / arrays.steps,
     }
-    return _Packed(fields, buffers)
+    return _Packed(fields, buffers, _filled(_Job(), fields))
+
+
+def _slots(tiles: Sequence[Tile]) -> tuple[list[tuple[int, bool, bool]], int]:
+    """For each tile, where the totals of its columns lie, and whether it is their first and their last tile.
+
+    Each strip of columns starts on a whole vector. The second result is the length of all strips together.
+    """
+    strips: dict[int, tuple[int, list[int]]] = {}
+    length = 0
+    for index, tile in enumerate(tiles):
+        if tile.block.column not in strips:
+            strips[tile.block.column] = length, []
+            length += -(-tile.block.columns // _LANES) * _LANES
+        strips[tile.block.column][1].append(index)
+    own = (strips[tile.block.column] for tile in tiles)
+    return [(slot, index == members[0], index == members[-1]) for index, (slot, members) in enumerate(own)], length
+
+
+def _taps(cells: np.ndarray, offsets: np.ndarray) -> np.ndarray | None:
+    """The offsets of the first column's rows, filled up to an even number; None unless the tile is depthwise.
+
+    There each column reads the channel after its neighbour's, and its other cells are exactly 0.
+    """
+    columns, rows = cells.shape
+    if columns == 1 or rows % columns or offsets[rows // columns] != offsets[0] + 1:
+        return None
+    by_column = offsets.reshape(columns, -1)
+    if (np.diff(by_column, axis=0) != 1).any() or np.count_nonzero(cells) != np.count_nonzero(diagonal(cells, columns)):
+        return None
+    return np.resize(by_column[0], -(-by_column.shape[1] // 2) * 2).astype(np.int64)
 
 
 def _words(cells: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -198,7 +244,7 @@ def _words(cells: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
     cells, (columns, rows) = np.ascontiguousarray(cells, np.int16), cells.shape
     shape = -(-columns // _LANES), -(-rows // (2 if wide else 4)), _LANES
     room = np.zeros(shape[0] * shape[1] * _LANES + _LANES, np.int32)
-    first = -room.ctypes.data % 64 // 4
+    first = -library.address_of(room) % 64 // 4
     words = room[first : first + len(room) - _LANES].reshape(shape)
     totals = np.zeros(shape[0] * _LANES, np.int32)
     library.call("pack", (*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3), cells, words, totals, columns, rows, wide)

@@ -8,25 +8,26 @@ TARGET static ints NAME(uneven)(const Job *job, floats analog) {
     return result;
 }
 
-/* Read noise, the ADC and the shift-add, for one vector of columns. The last three are constants. */
-TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t column, const ints *sums, int64_t first,
-                                 const uint32_t *keys, words *accs, const int probing, const int noisy, const int plain) {
+/* Read noise, the ADC and the shift-add, for one vector of columns. The last four are constants. */
+TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, const Block *block, int64_t column, const ints *sums,
+                                 words *accs, const int probing, const int noisy, const int plain, const int counting) {
     ints lane;
     for (int i = 0; i < LANES; i++) lane[i] = (int32_t)column + i;
     const uint32_t next_pulse = (uint32_t)tile->columns * GOLDEN;
     const floats offset = *(const floats *)(tile->offsets + column);
     floats gain = *(const floats *)(tile->gains + column);
-    const ints *const powers = sums + BLOCK * job->pulses * WIDEST; /* of short-term noise */
+    const ints *const powers = sums + MOST_VECTORS * block->room * job->pulses; /* of short-term noise */
     const int short_term = !plain && job->squared_step > 0, uneven = !plain && job->threshold_count;
     const float unit = (float)job->cell_unit, read_step = (float)job->read_step;
+    if (!noisy) gain *= unit; /* a power of two */
     const floats low = (floats){0} + (float)job->adc_low, high = (floats){0} + (float)job->adc_high;
-    float *const clamped = job->clamped;
     const int32_t copies = (int32_t)tile->copies;
-    const int64_t count = job->pulses, left = job->positions - first;
+    const int64_t count = job->pulses, first = block->first, left = block->count;
+    const uint32_t *const keys = block->keys;
     const int step = count > 1 && plain ? __builtin_ctz((unsigned)tile->weights[1]) : 0;
     /* A conversion is one long chain of dependent steps, so several positions go side by side. */
 #define EACH _Pragma("GCC unroll 12") for (int i = 0; i < ABREAST; i++)
-    for (int64_t p = 0; p < BLOCK && p < left; p += ABREAST) {
+    for (int64_t p = 0; p < left; p += ABREAST) {
         words acc[ABREAST] = {0}, hash[ABREAST];
         ints outside[ABREAST] = {0};
         floats sum[ABREAST], noise[ABREAST] = {0};
@@ -37,12 +38,13 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
                 EACH hash[i] = (hash[i] ^ hash[i] >> 15) * MIX_SECOND;
                 EACH noise[i] = AS_FLOATS((ints)CENTRED_BYTE_SUM(hash[i] ^ hash[i] >> 16));
                 if (short_term) EACH {
-                    const floats power = AS_FLOATS(powers[((p + i) * count + s) * WIDEST] * copies);
+                    const floats power = AS_FLOATS(powers[(p + i) * count + s] * copies);
                     noise[i] *= (floats)ROOT(read_step * read_step + power * (float)job->squared_step);
                 }
                 else EACH noise[i] *= read_step;
             }
-            EACH sum[i] = AS_FLOATS(sums[((p + i) * count + s) * WIDEST] * copies) * unit;
+            EACH sum[i] = AS_FLOATS(sums[(p + i) * count + s] * copies);
+            if (noisy || probing) EACH sum[i] *= unit;
             if (probing) {
                 const int64_t plane = job->parts * job->columns, entry = tile->part * job->columns + tile->column + column;
                 for (int i = 0; i < ABREAST && p + i < left; i++) {
@@ -56,15 +58,15 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, int64_t colum
             if (!plain) gain = *(const floats *)(tile->gains + s * tile->next_gains + column);
             EACH sum[i] *= gain;
             if (!plain) EACH sum[i] += offset;
-            if (clamped) EACH outside[i] -= (sum[i] < low) | (sum[i] > high);
+            if (counting) EACH outside[i] -= (sum[i] < low) | (sum[i] > high);
             EACH {
                 const words code = uneven ? (words)NAME(uneven)(job, sum[i]) : (words)ROUNDED(LESSER(GREATER(sum[i], low), high));
                 acc[i] = plain ? (acc[i] << step) + code : acc[i] + code * (uint32_t)tile->weights[s];
             }
         }
         EACH accs[p + i] = acc[i];
-        if (clamped) EACH if (p + i < left) {
-            float *count = clamped + (first + p + i) * job->columns + tile->column + column;
+        if (counting) EACH if (p + i < left) {
+            float *count = job->clamped + (first + p + i) * job->columns + tile->column + column;
             if (tile->columns - column >= LANES) *(floats *)count += AS_FLOATS(outside[i]);
             else for (int n = 0; n < tile->columns - column; n++) count[n] += (float)outside[i][n];
         }
@@ -80,52 +82,44 @@ TARGET static void NAME(correct)(const Tile *tile, const int32_t *driven, int64_
     }
 }
 
-/* Add one vector of columns to the block's totals. A layer with one tile a column needs none, and writes at once. */
-TARGET static void NAME(weigh)(const Job *job, const Tile *tile, int64_t column, const words *accs, int64_t first,
-                               int64_t count, void *totals) {
-    const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column;
-    const int cell_shift = (int)tile->cell_shift;
-    ints lane;
-    for (int i = 0; i < LANES; i++) lane[i] = i;
-    const ints factor = *(const ints *)((const int32_t *)job->factors + tile->part * columns + at) & (lane < (int32_t)left);
-    void *const out = job->out;
-    const Rescale rescale = job->rescale;
-    if (job->mode == WEIGHTED) {
-        for (int64_t p = 0; p < count; p++) {
-            const floats value = AS_FLOATS((ints)(accs[p] << cell_shift)) * (floats)factor;
-            if (job->parts == 1) NAME(store)((float *)out + (first + p) * columns + at, (ints)(value + 0.0f), left);
-            else *(floats *)((float *)totals + p * (columns + 16) + at) += value;
-        }
-    } else if (job->parts == 1) {
-        const NAME(Columns) by = NAME(columns_at)(&rescale, at);
-        for (int64_t p = 0; p < count; p++)
-            NAME(rescale_products)(&rescale, &by, (ints)accs[p], factor, out, (first + p) * columns + at, left);
-    } else
-        for (int64_t p = 0; p < count; p++) {
-            int64_t *restrict total = (int64_t *)totals + p * (columns + 16) + at;
-            const ints value = (ints)(accs[p] << cell_shift);
-#pragma GCC unroll 1
-            for (int i = 0; i < LANES; i++) total[i] += (int64_t)value[i] * factor[i];
-        }
+/* Add one vector of columns, times their factors, to the block's totals. A column's last tile writes the output. */
+TARGET static void NAME(weigh)(const Job *job, const Tile *tile, const Block *block, int64_t column, const words *accs) {
+    const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column, count = block->count;
+    const int cell_shift = (int)tile->cell_shift, opens = (int)tile->opens, closes = (int)tile->closes;
+    const floats factor = *(const floats *)((const float *)job->factors + tile->part * columns + at);
+    floats *const totals = (floats *)block->totals + (tile->slot + column) / LANES * block->room;
+    float *const out = (float *)job->out + block->first * columns + at;
+    for (int64_t p = 0; p < count; p++) {
+        const floats total = AS_FLOATS((ints)(accs[p] << cell_shift)) * factor + (opens ? (floats){0} : totals[p]);
+        if (closes) NAME(store)(out + p * columns, (ints)total, left);
+        else totals[p] = total;
+    }
 }
 
-/* The block's totals, into the output. */
-TARGET static void NAME(write)(const Job *job, int64_t first, const void *totals) {
-    const int64_t columns = job->columns, count = job->positions - first < BLOCK ? job->positions - first : BLOCK;
-    for (int64_t n = 0; n < columns; n += LANES) {
-        if (job->mode == WEIGHTED) {
-            for (int64_t p = 0; p < count; p++) {
-                const ints total = *(const ints *)((const float *)totals + p * (columns + 16) + n);
-                NAME(store)((float *)job->out + (first + p) * columns + n, total, columns - n);
-            }
-            continue;
-        }
-        const NAME(Columns) by = NAME(columns_at)(&job->rescale, n);
+/* The same in integers, with the rescale at the end. Totals take two vectors: of the even columns, and of the odd. */
+TARGET static void NAME(total)(const Job *job, const Tile *tile, const Block *block, int64_t column, const words *accs) {
+    const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column, count = block->count;
+    const int cell_shift = (int)tile->cell_shift, opens = (int)tile->opens;
+    const ints factor = *(const ints *)((const int32_t *)job->factors + tile->part * columns + at);
+    longs *const totals = (longs *)block->totals + 2 * ((tile->slot + column) / LANES * block->room);
+#define TOTALS \
+    const ints value = (ints)(accs[p] << cell_shift); \
+    longs even = EVEN_PRODUCTS(value, factor), odd = ODD_PRODUCTS(value, factor); \
+    if (!opens) even += totals[2 * p], odd += totals[2 * p + 1]
+    if (!tile->closes) {
         for (int64_t p = 0; p < count; p++) {
-            const int64_t *total = (const int64_t *)totals + p * (columns + 16) + n;
-            longs halves[2];
-            for (int i = 0; i < LANES; i++) halves[i % 2][i / 2] = total[i];
-            NAME(rescale_totals)(&job->rescale, &by, halves[0], halves[1], job->out, (first + p) * columns + n, columns - n);
+            TOTALS;
+            totals[2 * p] = even, totals[2 * p + 1] = odd;
         }
+        return;
     }
+    void *const out = job->out;
+    const int64_t start = block->first * columns + at;
+    const Rescale rescale = job->rescale;
+    const NAME(Columns) by = NAME(columns_at)(&rescale, at);
+    for (int64_t p = 0; p < count; p++) {
+        TOTALS;
+        NAME(rescale_totals)(&rescale, &by, even, odd, out, start + p * columns, left);
+    }
+#undef TOTALS
 }

@@ -24,12 +24,6 @@ TARGET INLINE void NAME(rescale_totals)(const Rescale *rescale, const NAME(Colum
     else for (int i = 0; i < count; i++) ((uint8_t *)out)[at + i] = (uint8_t)codes[i];
 }
 
-TARGET INLINE void NAME(rescale_products)(const Rescale *rescale, const NAME(Columns) *by, ints values, ints multiplier,
-                                          void *out, int64_t at, int64_t count) {
-    const longs odd = EVEN_PRODUCTS((longs)values >> 32, (longs)multiplier >> 32);
-    NAME(rescale_totals)(rescale, by, EVEN_PRODUCTS(values, multiplier), odd, out, at, count);
-}
-
 /* Of fixed-point values in real units. The tables repeat every `period` values, which is a multiple of 16. */
 TARGET void NAME(cimc_rescale)(const Rescale *given, const int32_t *multipliers, int64_t period, const float *x, void *out,
                                int64_t size, float per_unit, int64_t threads) {
@@ -46,7 +40,8 @@ TARGET void NAME(cimc_rescale)(const Rescale *given, const int32_t *multipliers,
                 if (size - at >= LANES) values = *(const floats *)(x + at);
                 else for (int i = 0; i < size - at; i++) values[i] = x[at + i];
                 const ints whole = (ints)ROUNDED(LESSER(GREATER(values * per_unit, -limit), limit));
-                NAME(rescale_products)(&rescale, &by, whole, multiplier, out, at, size - at);
+                const longs even = EVEN_PRODUCTS(whole, multiplier), odd = ODD_PRODUCTS(whole, multiplier);
+                NAME(rescale_totals)(&rescale, &by, even, odd, out, at, size - at);
             }
         }
     }
