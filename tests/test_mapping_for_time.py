@@ -86,7 +86,11 @@ def test_each_position_and_replica_has_errors_of_its_own(tmp_path, noisy_idle_ce
         noise={"read": 0.0},
         array={"noisy_idle_cells": noisy_idle_cells, "max_copies": 1},
     )
-    module, flat, pins = nn.Conv2d(8, 40, 1, bias=False), torch.ones(1, 8, 1, 12), {"positions": [1, 3], "replicas": 2}
+    module, flat, pins = (
+        nn.Conv2d(8, 40, 1, bias=False).eval(),
+        torch.ones(1, 8, 1, 12),
+        {"positions": [1, 3], "replicas": 2},
+    )
     model = cimc.compile(module, target, data=[torch.rand(8, 8, 1, 12)], layers={"*": pins}, copies=False)
     cimc.export(model, tmp_path)
     with torch.no_grad(), cimc.programmed(model):

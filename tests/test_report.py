@@ -39,6 +39,11 @@ def test_the_page_is_whole_offline_and_names_stay_text(cli, build, page):
         and "<td>1 y</td>" in text
         and all(f"<summary>{each}</summary>" in text for each in ("capture", "tile"))
     )
+    header = text.partition("<h2>")[0]
+    assert all(
+        words in header for words in ("agreement on noisy chips", "in float", "1 y after", "energy", "throughput")
+    )
+    assert "train" not in cli("diff", build, "--data", build.parent / "x.npy")[1]
     assert cli("report", build, "-o", page)[0] == 0
     Path("mine.html").write_text("mine")
     assert cli("report", build, "-o", "mine.html")[0] == 2 and Path("mine.html").read_text() == "mine"

@@ -164,7 +164,7 @@ def sweep(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> Figure:
 
 
 def front(rows: Sequence[Mapping[str, Any]]) -> Figure:
-    """Each pair of accuracy, energy and throughput. The points of the front are filled, and each has its number."""
+    """Each pair of accuracy, energy and throughput. The points of the front are filled, and have their numbers."""
     figure, panels = _figure(10, 3.4, 3)
     values = {
         "score": [row["mean"] for row in rows],
@@ -176,8 +176,8 @@ def front(rows: Sequence[Mapping[str, Any]]) -> Figure:
         colours = [_INK if row["on_front"] else "white" for row in rows]
         panel.scatter(values[across], values[up], facecolors=colours, edgecolors=_INK)
         for row, *point in zip(rows, values[across], values[up], strict=True):
-            label = row["point"] or "this build"
-            panel.annotate(label, point, xytext=(4, 3), textcoords="offset points", fontsize=8)
+            if row["on_front"] or not row["point"]:
+                panel.annotate(row["point"] or "built", point, xytext=(4, 3), textcoords="offset points", fontsize=8)
         panel.set(xlabel=across, ylabel=up)
         panel.margins(0.12)
         panel.locator_params("x", nbins=4)
