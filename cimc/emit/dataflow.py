@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import numpy as np
+import torch
 from pydantic_core import to_jsonable_python
 from torch import Tensor, fx
 from torch.fx.node import map_arg
@@ -71,7 +72,8 @@ class Dataflow:
         for name, value in settings.items():
             if isinstance(value, Tensor):
                 key = self._keys.setdefault(value, f"operations.{node.name}.{name}")
-                self.tensors[key], found[name] = value.detach().cpu().numpy(), {"tensor": key}
+                value = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has none
+                self.tensors[key], found[name] = value.numpy(force=True), {"tensor": key}
             else:
                 found[name] = to_jsonable_python(value, fallback=str)
         return found

@@ -1,6 +1,7 @@
 """What each way of mapping a layer would do to the model's output: its measured influence, times the chip's errors."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -27,7 +28,8 @@ _RANGE_STEPS = torch.tensor(
     [1, 0, -1, -2, -3, -5, -6, -8, -10]
 )  # tried around the best range for an ideal ADC, in its bins
 _WEIGHT_RANGES = torch.logspace(1, -2, 13, base=2, dtype=torch.float64)  # against the present one
-_GAINS = torch.logspace(-1, 2.5, 8, base=2)  # against the one at which a typical column's largest sum just fits
+# Gains are tried in steps, from the one at which a typical column's largest sum just fits.
+_PER_OCTAVE, _LOWEST_GAIN, _HIGHEST_GAIN = 2, -2, 5
 _OWN_GAINS = 3  # of those, among which a column can choose by widening its range, as `equalize` does
 
 
@@ -108,8 +110,10 @@ class LayerHarm:
         copies = mappings.column_copies
         errors = [self._adc_error(input_bits, step, centred) for step in steps.tolist()]
         counts, which = copies.unique(return_inverse=True)
-        by_column = torch.stack([error.with_copies(counts[:, None, None]) for error in errors]).double()
-        adc = (by_column.unfold(2, _OWN_GAINS, 1).amin(4) @ self._shares).amin(2)[:, which]
+        by_column = (error.with_copies(counts[:, None, None]).double() for error in errors)
+        adc = torch.stack([(each.unfold(1, _OWN_GAINS, 1).amin(3) @ self._shares).amin(1) for each in by_column])[
+            :, which
+        ]
         read = tile_read_variance(target, input_bits, self.source.signed) / mappings.row_copies**2 * mappings.row_tiles
         read = read * self._squared_cell_places(mappings) / mappings.largest_codes**2
         return self._of_outputs * steps[:, None] ** 2 * (adc + read / copies)
@@ -137,9 +141,12 @@ class LayerHarm:
         scatter = scatter_of(pulses, target, True, row_copies(self.layer, target)) / top_cell(self.layer, target) ** 2
         scatter = scatter.transpose(1, 2).repeat_interleave(self._weights.shape[1], 2) if len(codes) > 1 else scatter.mT
         places = torch.tensor(target.conversion_places(input_bits, signed), dtype=torch.float32)
-        gains = (
-            _GAINS * max(map(abs, target.adc.codes)) / (sums.abs().amax((0, 1)) @ self._shares.float()).clamp(min=1e-6)
-        )
+        peaks = sums.abs().amax((0, 1))
+        typical = (peaks @ self._shares.float()).clamp(min=1e-6)
+        # A column whose sums are far above the typical ones must be able to fit too.
+        lowest = min(_LOWEST_GAIN, -math.ceil(_PER_OCTAVE * math.log2((peaks.max() / typical).clamp(1, 64).item())))
+        steps = torch.arange(lowest, _HIGHEST_GAIN + 1)
+        gains = torch.exp2(steps / _PER_OCTAVE) * max(map(abs, target.adc.codes)) / typical
         error = adc_error(sums, scatter, places, gains, target.adc)
         return AdcError(*(part * self.layer.rows / self._inputs.shape[2] for part in error))
 
