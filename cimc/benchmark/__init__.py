@@ -16,8 +16,8 @@ from cimc.api import compiler
 from cimc.backends import find_backend
 from cimc.backends.registry import TargetLike
 from cimc.benchmark import memory
-from cimc.benchmark.cases import LAYERS, SLOW_ON_CPU, STEPS
-from cimc.benchmark.contestants import Mappings, Work, forwards, steps
+from cimc.benchmark.cases import LAYERS, NETWORKS, SLOW_ON_CPU, STEPS
+from cimc.benchmark.contestants import Mappings, Work, forwards, inferences, steps
 from cimc.errors import CimcError, CimcWarning, suggest
 from cimc.ir.model import CompiledModel
 from cimc.kernels.library import current_path, using_path
@@ -45,7 +45,7 @@ def bench(
         `repeats` turns, which they take in rotation; and the `reads` of the default mapping, against the plain one's.
         With the case "memory", the `bytes_a_weight` that each engine holds.
     """
-    known, place = [*LAYERS, *STEPS, *[_MEMORY] * memory.can_measure()], available_device(device)
+    known, place = [*LAYERS, *NETWORKS, *STEPS, *[_MEMORY] * memory.can_measure()], available_device(device)
     for name in set(cases) - set(known):
         raise CimcError(f"there is no case {name}", suggest(name, known))
     if not cases:
@@ -58,7 +58,10 @@ def bench(
                     found["bytes_a_weight"] = memory.bytes_a_weight(target, Path(folder))
                 continue
             mappings, module, x = _prepared(name, target, place)
-            works = steps(mappings, module, x) if name in STEPS else forwards(mappings, module, x, Path(folder))
+            if name in LAYERS:
+                works = forwards(mappings, module, x, Path(folder))
+            else:
+                works = (steps if name in STEPS else inferences)(mappings, module, x)
             found["seconds"][name] = _timed(works, repeats, place)
             found["reads"][name] = _cells_read(mappings.default) / _cells_read(mappings.plain)
     machine = {"device": str(place), "processor": _processor(place), "kernel": current_path()}
@@ -67,7 +70,7 @@ def bench(
 
 def _prepared(name: str, target: TargetLike, device: torch.device) -> tuple[Mappings, nn.Module, Tensor]:
     """A case's compiled models, its float model and its input, on the device."""
-    make, shape = (LAYERS | STEPS)[name]
+    make, shape = (LAYERS | NETWORKS | STEPS)[name]
     module, x = make().eval(), torch.randn(shape)
     if x.ndim == 4:
         x = x.contiguous(memory_format=torch.channels_last)

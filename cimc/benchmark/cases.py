@@ -34,6 +34,11 @@ def _resnet50() -> nn.Module:
     return network.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)])
 
 
+def _feed_forward_blocks() -> nn.Module:
+    blocks = [(nn.Linear(768, 3072), nn.ReLU(), nn.Linear(3072, 768)) for _ in range(4)]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
 def _resnet20() -> nn.Module:
     network = ResNet20()
     network.load_state_dict(load_file(ASSETS / "resnet20.safetensors"))
@@ -47,6 +52,8 @@ LAYERS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "transformer": (lambda: nn.Linear(768, 3072, bias=False), (1024, 768)),
     "single": (lambda: nn.Linear(768, 3072, bias=False), (1, 768)),
 }
+# One token through weights that, like a language model's, are too many for the processor's caches.
+NETWORKS = {"token": (_feed_forward_blocks, (1, 768))}
 STEPS = {
     "transformer-step": LAYERS["transformer"],
     "resnet20-step": (_resnet20, (128, 3, 32, 32)),

@@ -48,23 +48,33 @@ def forwards(mappings: Mappings, module: nn.Module, x: Tensor, folder: Path) -> 
     int8_product = fastest_product(len(looped), layer.rows, layer.columns, x.device)
     products = len(arrays.places) * (arrays.tiles[-1].cell + 1)
     works: dict[str, Work] = {
-        "cimc": lambda: model(x),
-        "cimc, noisy": _on_a_chip(model, x),
-        "cimc, default mapping": lambda: mappings.default(x),
-        "float": lambda: module(x),
         "floor": lambda: deque((int8_product() for _ in range(products)), maxlen=0),
         "torch loop": loop,
         "onnx": lambda: session.run(None, feed),
     }
     if layer.window.groups == 1 and (rival := _in_aihwkit(module, model)):
         works["aihwkit-lightning"] = lambda: rival(x)
-    return {name: torch.no_grad()(work) for name, work in works.items()}
+    return inferences(mappings, module, x) | {name: torch.no_grad()(work) for name, work in works.items()}
+
+
+def inferences(mappings: Mappings, module: nn.Module, x: Tensor) -> dict[str, Work]:
+    """The forward pass of any model."""
+    return {
+        "cimc": _inference(mappings.plain, x),
+        "cimc, noisy": _on_a_chip(mappings.plain, x),
+        "cimc, default mapping": _inference(mappings.default, x),
+        "float": _inference(module, x),
+    }
+
+
+def _inference(module: nn.Module, x: Tensor) -> Work:
+    return torch.no_grad()(lambda: module(x))
 
 
 def _on_a_chip(model: CompiledModel, x: Tensor) -> Work:
     twin = copy.deepcopy(model).eval()
     twin.graph.set_mode(chip=Chip((0,)))
-    return torch.no_grad()(lambda: twin(x))
+    return _inference(twin, x)
 
 
 def steps(mappings: Mappings, module: nn.Module, x: Tensor) -> dict[str, Work]:
@@ -97,7 +107,7 @@ def steps(mappings: Mappings, module: nn.Module, x: Tensor) -> dict[str, Work]:
     return works | {
         "cimc, noisy inference": _on_a_chip(model, x),
         "the same, default mapping": _on_a_chip(mappings.default, x),
-        "float inference": torch.no_grad()(lambda: module(x)),
+        "float inference": _inference(module, x),
     }
 
 

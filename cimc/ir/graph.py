@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -17,10 +18,12 @@ from cimc.hardware.target import AnalogTarget, Target
 from cimc.ir.node_records import graph_of, node_record
 from cimc.ir.operators import any_operator, base_name, name_of
 from cimc.ops.array_layer import ArrayLayer
+from cimc.ops.array_product import input_for_arrays
 from cimc.ops.base import Op
 from cimc.ops.devices import in_full_float32
 from cimc.ops.execution import Chip, Mode
 from cimc.ops.layer import Layer
+from cimc.ops.quantizer import Quantizer
 from cimc.ops.recurrent import HiddenStates, Recurrence
 from cimc.ops.rescale import Rescale
 
@@ -128,9 +131,8 @@ class Graph(nn.Module):
                 op = self.op(node)
                 if isinstance(op, Recurrence):
                     args = [([self.op(step) for step in self.loop(node)[1:]], *each[1:]) for each in args]
-                if inferring and self._feeds_only_arrays(node):
-                    args = [(*each, True) for each in args]
-                results = visit(node, op, args) if visit else [op(*each) for each in args]
+                run = self._for_inference(node, op) if inferring else op
+                results = visit(node, op, args) if visit else [run(*each) for each in args]
             else:
                 kwargs = [dict(map_arg(node.kwargs, known.__getitem__)) for known in values]
                 if "device" in node.kwargs:
@@ -146,14 +148,16 @@ class Graph(nn.Module):
                     del known[source]
         return [list(chain(*each) if every_output else each[0]) for each in args]
 
-    def _feeds_only_arrays(self, node: fx.Node) -> bool:
-        """Whether a node ends in a rescale whose codes need never become real values."""
-        rescales = isinstance(self.op(node), ArrayLayer | Rescale)
-        return rescales and all(self.op_of(each, ArrayLayer) for each in readers(node))
+    def _for_inference(self, node: fx.Node, op: Op) -> Callable[..., Any]:
+        """What runs a node's op. Codes that only arrays read need never become real values."""
+        gives_codes = type(op) is Quantizer or isinstance(op, ArrayLayer | Rescale)
+        if not (gives_codes and all(self.op_of(each, ArrayLayer) for each in readers(node))):
+            return op
+        return partial(input_for_arrays, op) if isinstance(op, Quantizer) else lambda *args: op(*args, True)
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters(), torch.zeros(0)).device
+        return next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
 
     def loop(self, end: fx.Node) -> list[fx.Node]:
         """The nodes that a recurrence runs at each step, from the one that stands for the hidden state."""

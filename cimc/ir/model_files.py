@@ -49,6 +49,8 @@ def read_model_files(folder: Path) -> CompiledModel:
         if record["format"] == 1:
             upgrade_build(record, tensors, target)
         graph, reference = (restore_graph(record[name], tensors[name], target) for name in ("graph", "float"))
+        for held in tensors.values():
+            held.clear()  # a layer must keep a copy of weights that have a second view
         signature = Signature.model_validate(record["signature"])
         provenance = Provenance.model_validate(record["provenance"])
         ends = len(graph.fx.find_nodes(op="placeholder")), len(graph.fx.output_node().args[0])  # type: ignore[arg-type]

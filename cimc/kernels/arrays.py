@@ -1,9 +1,9 @@
 """Programmed tiles, and the integer rescale that follows them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Arrays:
     input_bits: int
     signed: bool
     tiles: list[Tile]
-    cells: list[np.ndarray]  # for each tile, int16 [column, row]
+    cells: list[np.ndarray]  # for each tile, int16 [column, row]; int8 once `compact`
     steps: int = 1  # how many integer steps of `cells` make one cell unit
     peripheries: list[Periphery] = field(default_factory=list)  # one a tile, or none where all are faultless
     packed: dict[Any, Any] = field(default_factory=dict, init=False)  # a kernel's own layout of the cells
@@ -48,6 +48,12 @@ class Arrays:
     @cached_property
     def columns(self) -> int:
         return max(tile.column_slice.stop for tile in self.tiles)
+
+    def compact(self) -> Self:
+        """The same tiles for keeping: with their cells as bytes, where those can hold them."""
+        if any(cells.max() > 127 or cells.min() < -127 for cells in self.cells):
+            return self
+        return replace(self, cells=[cells.astype(np.int8) for cells in self.cells])
 
     def dense(self, rows: int) -> np.ndarray:
         """All cells as [column copy, cell, column, row], for a layer whose groups have `rows` rows each."""

@@ -18,7 +18,9 @@ from cimc.kernels.tiling import diagonal, weights_of
 from cimc.ops import gpu_product
 from cimc.ops.gains import Gains
 from cimc.ops.proxy import ChipProduct, GainResiduals, Residuals, unclamped_share
+from cimc.ops.quantizer import Quantizer
 from cimc.ops.rescale import Rescale, with_gradient
+from cimc.ops.rounding import byte_codes
 
 if TYPE_CHECKING:
     from cimc.ops.array_layer import ArrayLayer
@@ -30,6 +32,15 @@ class Programmed:
     integers: IntegerRescale | None = None  # folded when eval mode first needs them
     # On a chip, a layer with replicas or several positions a read has other errors in each: its tiles as they stand.
     replicas: list[Arrays] = field(default_factory=list)
+
+
+def input_for_arrays(quantizer: Quantizer, x: Tensor) -> Tensor:
+    """What a quantizer gives layers that take codes too: those, as bytes, where nobody could tell the difference."""
+    watched = quantizer._forward_hooks or quantizer._forward_pre_hooks or quantizer.training
+    if watched or quantizer.is_binary or not quantizer.rounds or quantizer.bits > 8 or not x.is_cpu:
+        return quantizer(x)
+    codes = byte_codes(quantizer.scaled(x.float()), quantizer.step(), *quantizer.codes)
+    return quantizer(x) if codes is None else codes
 
 
 def rescaled(layer: "ArrayLayer", rescale: Rescale, x: Tensor, as_codes: bool) -> Tensor:
@@ -144,16 +155,16 @@ def _on_gpu(layer: "ArrayLayer", x: Tensor) -> gpu_product.Product | None:
 def _as_programmed(layer: "ArrayLayer") -> tuple[Programmed, ReadNoise]:
     """The layer's tiles on its mode's chip or, where there is none, without noise."""
     if (chip := layer.mode.chip) is None:
-        return layer.programmed.get(lambda: Programmed(layer.arrays()), layer), product.QUIET
+        return layer.programmed.get(lambda: Programmed(layer.arrays().compact()), layer), product.QUIET
 
     def program() -> Programmed:
         rng = np.random.default_rng([*chip.seed, 0])
         arrays, shifts = layer.arrays(), layer.shifts
         if layer.replicas == shifts.count == 1:
-            return Programmed(programmed(arrays, layer.rows, rng, chip.share, chip.age))
+            return Programmed(programmed(arrays, layer.rows, rng, chip.share, chip.age).compact())
         large, rows = shifts.arrays(arrays, layer.rows), shifts.rows(layer.rows)
         replicas = [programmed(large, rows, rng, chip.share, chip.age, shifts) for _ in range(layer.replicas)]
-        return Programmed(arrays, replicas=replicas)
+        return Programmed(arrays, replicas=[replica.compact() for replica in replicas])
 
     noise = ReadNoise.drawn(layer.target, chip.reads, chip.share)
     return layer.programmed.get(program, layer, chip.seed, chip.share, chip.age), noise
@@ -174,5 +185,5 @@ def _cell_errors(layer: "ArrayLayer", arrays: Arrays, codes: np.ndarray | None) 
 
 def _as_output(layer: "ArrayLayer", rows: np.ndarray, patches: Patches, device: torch.device) -> Tensor:
     # Axes move in NumPy: autograd forbids in-place changes to a view that a Function made.
-    output = np.moveaxis(rows.reshape(*patches.shape, layer.columns), -1, layer.channel_axis)
-    return torch.from_numpy(output).to(device)
+    output = rows.reshape(*patches.shape, layer.columns)
+    return torch.from_numpy(np.moveaxis(output, -1, layer.channel_axis) if layer.rank else output).to(device)

@@ -13,7 +13,7 @@ from cimc.ops import ranks
 from cimc.ops.base import Op, span
 from cimc.ops.plan import ColumnCopies
 from cimc.ops.ranges import channel_ranges, tensor_range
-from cimc.ops.rounding import RoundToSigns, RoundToSteps, Shape, StepOfLogarithm
+from cimc.ops.rounding import RoundToSigns, RoundToSteps, Shape, step_of
 from cimc.ops.values import Codes, ValueType
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Quantizer(Op):
         return self.bits == 1 and self.signed
 
     def step(self) -> Tensor:
-        return StepOfLogarithm.apply(self.log_step)
+        return step_of(self.log_step)
 
     def step_for(self, x: Tensor) -> Tensor:
         """The step, shaped to divide `x`; without a gradient while the moving average drives it."""

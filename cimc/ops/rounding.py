@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from cimc.kernels import elementwise
 from cimc.ops import accelerator
@@ -14,15 +15,19 @@ RgrForm = Literal["residual", "curvature", "threshold"]
 _LOG_LIMIT = 40.0  # products of two steps stay inside float32
 
 
-class StepOfLogarithm(torch.autograd.Function):
+def step_of(logarithm: Tensor) -> Tensor:
     """`exp`, through float64, so that every maths library rounds to the same float32."""
+    if logarithm.requires_grad and torch.is_grad_enabled():
+        return _StepOfLogarithm.apply(logarithm)
+    if accelerator.runs_on(logarithm.device):
+        return accelerator.exponential(logarithm, _LOG_LIMIT)
+    return logarithm.double().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp_().float()
 
+
+class _StepOfLogarithm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logarithm: Tensor) -> Tensor:
-        if accelerator.runs_on(logarithm.device):
-            step = accelerator.exponential(logarithm, _LOG_LIMIT)
-        else:
-            step = logarithm.double().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp().float()
+        step = step_of(logarithm)
         ctx.save_for_backward(step)
         return step
 
@@ -107,10 +112,21 @@ def encoded(x: Tensor, step: Tensor, low: int, high: int, kind: type[np.integer]
     return None if x.isnan().any() else (x / step).round_().clamp_(low, high).cpu().numpy().astype(kind)
 
 
+def byte_codes(x: Tensor, step: Tensor, low: int, high: int) -> Tensor | None:
+    """Codes of 8 bits or fewer, laid out as `x` is; None where no sweep can take it, or it holds a NaN."""
+    if not (x.is_cpu and _sweepable(x)):
+        return None
+    codes = torch.empty_like(x, dtype=torch.int8 if low < 0 else torch.uint8)
+    nan = elementwise.encode(_memory(x), _memory(codes), step.numpy(force=True), low, high, torch.get_num_threads())
+    return None if nan else codes
+
+
 def _sweepable(x: Tensor) -> bool:
     """Whether a fused kernel can take a tensor as it lies in memory."""
     dense = x.is_contiguous() or (x.ndim > 2 and x.movedim(1, -1).is_contiguous())
-    has_kernel = type(x) is Tensor and elementwise.available() if x.is_cpu else accelerator.runs_on(x.device)
+    has_kernel = (
+        type(x) in (Tensor, Parameter) and elementwise.available() if x.is_cpu else accelerator.runs_on(x.device)
+    )
     return has_kernel and dense and x.dtype == torch.float32 and x.numel() > 0
 
 
@@ -123,4 +139,5 @@ def _backward_in_c(
 
 
 def _memory(x: Tensor) -> np.ndarray:
-    return x.detach().as_strided((x.numel(),), (1,)).numpy()
+    """A dense tensor's values, in the order in which they lie."""
+    return x.numpy(force=True).ravel("K")

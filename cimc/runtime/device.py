@@ -44,12 +44,12 @@ class Simulator:
 
     def program(self, array: int, tile: TileRecord, cells: np.ndarray) -> None:
         target = self.target.of_kind(self.target.chip_and_kind(array)[1])
-        arrays = Arrays(
-            target, 8, False, tile.alone(), np.split(cells.T.astype(np.int16, order="C"), tile.column_copies)
-        )
+        shared = not (self._rng or cells.flags.writeable)  # faultless cells that nobody can change need no copy
+        held = cells.T if shared else cells.T.astype(np.int16, order="C")
+        arrays = Arrays(target, 8, False, tile.alone(), np.split(held, tile.column_copies))
         if self._rng:
             arrays = programmed(arrays, tile.rows // tile.groups, self._rng, age=self.age, shifts=tile.shifts)
-        self._programmed[array, tile] = arrays
+        self._programmed[array, tile] = arrays if shared else arrays.compact()
         if tile.shares_read:
             first = array, tile.array_row, tile.array_column - tile.cell * tile.columns
             self._beside[first] = max(self._beside[first], tile.cell)

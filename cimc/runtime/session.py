@@ -1,5 +1,6 @@
 """Runs a program: the device takes the array layers, and ONNX Runtime what lies between."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from cimc.runtime.flow import Flow
 from cimc.runtime.guard import TIMEOUT, Guarded
 from cimc.runtime.layers import ProgrammedLayers
 from cimc.runtime.onnx_file import read_model
-from cimc.runtime.program import Program
+from cimc.runtime.program import DOMAIN, Program
 from cimc.storage.formats import reading
 
 
@@ -35,9 +36,22 @@ def load(
         raise CimcError("a driver's chip has the age that it has", "leave out the age, or use the torch engine")
     program, model = Program.read(folder), read_model(folder)
     with reading(folder / "model.onnx"):
-        session = Session(program, model)
+        session = Session(program, _without_cells(model))
+    if not device:
+        for tensor in program.tensors.values():
+            tensor.flags.writeable = False  # so that the simulator may share them
     session.attach(Guarded(device, timeout) if device else Simulator(program.plan.target, seed, age_in_seconds(age)))
     return session
+
+
+def _without_cells(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The device gets its cells from the program, so a session need not keep the model's too."""
+    products = [node for node in model.graph.node if node.domain == DOMAIN and node.op_type in ("Conv", "Linear")]
+    cells = {name for node in products for name in node.input[1:2]}
+    for tensor in model.graph.initializer:
+        if tensor.name in cells:
+            tensor.ClearField("raw_data")
+    return copy.deepcopy(model)  # a message frees its memory only as a whole
 
 
 class Session:

@@ -8,9 +8,10 @@ TARGET static ints NAME(uneven)(const Job *job, floats analog) {
     return result;
 }
 
-/* Read noise, the ADC and the shift-add, for one vector of columns. The last four are constants. */
+/* Read noise, the ADC and the shift-add, for one vector of columns. The last five are constants. */
 TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, const Block *block, int64_t column, const ints *sums,
-                                 words *accs, const int probing, const int noisy, const int plain, const int counting) {
+                                 words *accs, const int probing, const int noisy, const int plain, const int counting,
+                                 const int abreast) {
     ints lane;
     for (int i = 0; i < LANES; i++) lane[i] = (int32_t)column + i;
     const uint32_t next_pulse = (uint32_t)tile->columns * GOLDEN;
@@ -26,8 +27,8 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, const Block *
     const uint32_t *const keys = block->keys;
     const int step = count > 1 && plain ? __builtin_ctz((unsigned)tile->weights[1]) : 0;
     /* A conversion is one long chain of dependent steps, so several positions go side by side. */
-#define EACH _Pragma("GCC unroll 12") for (int i = 0; i < ABREAST; i++)
-    for (int64_t p = 0; p < left; p += ABREAST) {
+#define EACH _Pragma("GCC unroll 12") for (int i = 0; i < abreast; i++)
+    for (int64_t p = 0; p < left; p += abreast) {
         words acc[ABREAST] = {0}, hash[ABREAST];
         ints outside[ABREAST] = {0};
         floats sum[ABREAST], noise[ABREAST] = {0};
@@ -47,7 +48,7 @@ TARGET INLINE void NAME(convert)(const Job *job, const Tile *tile, const Block *
             if (noisy || probing) EACH sum[i] *= unit;
             if (probing) {
                 const int64_t plane = job->parts * job->columns, entry = tile->part * job->columns + tile->column + column;
-                for (int i = 0; i < ABREAST && p + i < left; i++) {
+                for (int i = 0; i < abreast && p + i < left; i++) {
                     float *out = (float *)job->out + ((first + p + i) * count + s) * plane + entry;
                     NAME(store)(out, (ints)sum[i], tile->columns - column);
                     NAME(store)(out + job->positions * count * plane, (ints)noise[i], tile->columns - column);

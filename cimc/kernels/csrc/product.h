@@ -48,12 +48,13 @@ TARGET static void NAME(tile)(const Job *job, const Tile *tile, const Block *blo
             words accs[MOST_POSITIONS];
 #define CONVERT(...) NAME(convert)(job, tile, block, column, sums, accs, __VA_ARGS__)
             if (job->mode == PROBED) {
-                job->read_step > 0 || job->squared_step > 0 ? CONVERT(1, 1, 0, 0) : CONVERT(1, 0, 0, 0);
+                job->read_step > 0 || job->squared_step > 0 ? CONVERT(1, 1, 0, 0, ABREAST) : CONVERT(1, 0, 0, 0, ABREAST);
                 continue;
             }
-            if (!job->plain) CONVERT(0, 1, 0, job->clamped != 0);
-            else if (job->clamped) CONVERT(0, 1, 1, 1);
-            else job->read_step > 0 ? CONVERT(0, 1, 1, 0) : CONVERT(0, 0, 1, 0);
+            if (!job->plain) CONVERT(0, 1, 0, job->clamped != 0, ABREAST);
+            else if (job->clamped) CONVERT(0, 1, 1, 1, ABREAST);
+            else if (block->count == 1) CONVERT(0, 1, 1, 0, 1);
+            else job->read_step > 0 ? CONVERT(0, 1, 1, 0, ABREAST) : CONVERT(0, 0, 1, 0, ABREAST);
 #undef CONVERT
             if (!job->plain) NAME(correct)(tile, driven, block->count, accs);
             job->mode == WEIGHTED ? NAME(weigh)(job, tile, block, column, accs) : NAME(total)(job, tile, block, column, accs);

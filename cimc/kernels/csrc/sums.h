@@ -1,11 +1,10 @@
 /* From pulses and cells to partial sums. */
 
-/* The partial sums of `width` vectors of columns, for the `used` rows of pulses. `width` and `wide` are constants.
+/* The partial sums of `width` vectors of columns, for the `used` rows of pulses. The last three are constants.
  * Registers collect a stretch of the depth at a time, since some instruction sets do that in 16 bits. */
 TARGET INLINE void NAME(multiply)(const Tile *tile, const int32_t *matrix, int64_t column, const uint8_t *pulses,
-                                  int64_t rows, int64_t used, ints *sums, const int width, const int wide) {
+                                  int64_t rows, int64_t used, ints *sums, const int width, const int height, const int wide) {
     const int64_t depth = tile->depth, stretch = wide ? depth : STRETCH(tile);
-    const int height = HEIGHT(width);
     const int32_t *cells = cells_at(tile, matrix, column);
     const int64_t next = LANES == 16 ? depth * 16 : LANES; /* from one vector of columns to the next */
 #define EACH_SUM _Pragma("GCC unroll 12") for (int r = 0; r < height; r++) _Pragma("GCC unroll 4") for (int v = 0; v < width; v++)
@@ -46,10 +45,11 @@ TARGET static void NAME(sums)(const Job *job, const Tile *tile, const Block *blo
     const int64_t rows = block->room * job->pulses, used = block->count * job->pulses;
     const uint8_t *pulses = block->pulses + pulse_set * 2 * wide_pulse_count(job, tile, block);
     ints *sums = (ints *)block->sums + sum_set * MOST_VECTORS * rows;
-#define MULTIPLY(width) \
-    (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, 1) \
-               : NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, 0))
-    width == WIDEST ? MULTIPLY(WIDEST) : width == 2 ? MULTIPLY(2) : MULTIPLY(1);
+#define MULTIPLY(width, height) \
+    (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, height, 1) \
+               : NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, height, 0))
+    if (width == WIDEST && ROUND_UP(used, 4) < ROUND_UP(used, HEIGHT(WIDEST)) && used <= 8) MULTIPLY(WIDEST, 4); /* one token */
+    else width == WIDEST ? MULTIPLY(WIDEST, HEIGHT(WIDEST)) : width == 2 ? MULTIPLY(2, HEIGHT(2)) : MULTIPLY(1, HEIGHT(1));
 #undef MULTIPLY
 }
 
