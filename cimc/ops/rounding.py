@@ -124,9 +124,8 @@ def byte_codes(x: Tensor, step: Tensor, low: int, high: int) -> Tensor | None:
 def _sweepable(x: Tensor) -> bool:
     """Whether a fused kernel can take a tensor as it lies in memory."""
     dense = x.is_contiguous() or (x.ndim > 2 and x.movedim(1, -1).is_contiguous())
-    has_kernel = (
-        type(x) in (Tensor, Parameter) and elementwise.available() if x.is_cpu else accelerator.runs_on(x.device)
-    )
+    plain = type(x) in (Tensor, Parameter)
+    has_kernel = plain and elementwise.available() if x.is_cpu else accelerator.runs_on(x.device)
     return has_kernel and dense and x.dtype == torch.float32 and x.numel() > 0
 
 
