@@ -8,7 +8,6 @@ from onnx import TensorProto
 
 from cimc.emit.builder import Builder
 from cimc.hardware.target import Adc, AnalogTarget
-from cimc.kernels.patches import Window
 from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import Tile
 from cimc.runtime.program import LayerRecord
