@@ -12,7 +12,7 @@ from support import ROOT, chip, loop_mvm
 
 import cimc
 from cimc.hardware.target import code_range
-from cimc.kernels import library, native, product
+from cimc.kernels import library, native, packing, product
 from cimc.kernels.noise import ReadNoise
 
 FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp"]
@@ -44,7 +44,7 @@ def on_arm(arm_program, monkeypatch):
     sent = []
 
     def run(arrays, patches, noise, threads, **fields):
-        packed = native._pack(arrays, patches.offsets)
+        packed = packing.pack(arrays, patches.offsets)
         inputs = {"codes": patches.codes, "bases": patches.bases, "ids": patches.ids, "positions": len(patches.bases)}
         fields = packed.fields | inputs | native._of_noise(noise, packed) | {"threads": 1} | fields
         memory, offsets, pointers = bytearray(512), {}, []

@@ -6,7 +6,7 @@ from support import chip, loop_mvm
 
 import cimc
 from cimc.hardware.target import code_range
-from cimc.kernels import library, native, product
+from cimc.kernels import library, packing, product
 from cimc.kernels.arrays import Arrays, IntegerRescale
 from cimc.kernels.noise import ReadNoise
 from cimc.kernels.patches import Window, patches_of
@@ -90,7 +90,7 @@ def test_noisy_depthwise_tiles_do_not_depend_on_the_path(case, noisy_idle_cells)
 @pytest.mark.skipif(library.current_path() == "portable", reason="the C kernel was not built")
 def test_depthwise_tiles_skip_their_zeros():
     arrays, patches, _ = depthwise_case(*DEPTHWISE[0])
-    assert native._pack(arrays, patches.offsets).fields["tiles"]["is_diagonal"].all()
+    assert packing.pack(arrays, patches.offsets).fields["tiles"]["is_diagonal"].all()
 
 
 @pytest.mark.parametrize(("positions", "threads"), [(1, 2), (1, 7), (13, 5)])

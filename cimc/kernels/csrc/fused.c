@@ -9,7 +9,7 @@
 
 enum { WEIGHTED, RESCALED, PROBED };
 
-/* One tile. native.py fills a table of these. */
+/* One tile. packing.py fills a table of these. */
 typedef struct {
     const int32_t *cells;               /* [block of 16 columns][depth][16]; a word holds 4 int8 or 2 int16 rows */
     const int32_t *shaded, *magnitudes; /* the same for IR drop: cells weighted by their row, and without signs */
@@ -121,7 +121,7 @@ static inline int64_t wide_pulse_count(const Job *job, const Tile *tile, const B
 #define FLOATS __m256
 #define SIMD(name) _mm256_##name
 #define SPREAD16(bytes) _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(bytes)))
-/* maddubs saturates above pulses of 128, so native.py sends those down the int16 path. Its sums stay in 16 bits. */
+/* maddubs saturates above pulses of 128, so packing.py sends those down the int16 path. Its sums stay in 16 bits. */
 #define DOT8(sum, a, b) IN_PLACE("vpaddw", sum, _mm256_maddubs_epi16(a, b))
 #define DOT16(sum, a, b) IN_PLACE("vpaddd", sum, _mm256_madd_epi16(a, b))
 #define WIDENED(sum) _mm256_madd_epi16(sum, _mm256_set1_epi16(1))

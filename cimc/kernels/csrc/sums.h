@@ -75,14 +75,15 @@ TARGET static int NAME(products)(const Job *job, const Tile *tile, const Block *
     return width;
 }
 
-/* int16 cells [column][row] into zeroed words as a tile holds them, and each column's total. */
-TARGET void NAME(cimc_pack)(const int16_t *cells, int32_t *out, int32_t *totals, int64_t columns, int64_t rows, int64_t wide) {
+/* int16 cells [column][row] into zeroed words as a tile holds them, and what cancels `zero_point` in each column's sum. */
+TARGET void NAME(cimc_pack)(const int16_t *cells, int32_t *out, int32_t *start, int64_t columns, int64_t rows, int64_t wide,
+                            int64_t zero_point) {
     const int64_t per_word = wide ? 2 : 4, depth = (rows + per_word - 1) / per_word;
     for (int64_t column = 0; column < columns; column++) {
         const int16_t *restrict from = cells + column * rows;
         int32_t *restrict to = out + column / 16 * depth * 16 + column % 16, total = 0;
         for (int64_t k = 0; k < rows; k++) total += from[k];
-        totals[column] = total;
+        start[column] = total * (int32_t)-zero_point;
         for (int64_t first = 0; first < rows; first += 256) {
             const int64_t count = rows - first < 256 ? rows - first : 256;
             union { int8_t narrow[256]; int16_t wide[256]; int32_t word[128]; } line;
