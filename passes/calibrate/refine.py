@@ -27,7 +27,8 @@ from cimc.progress import Track
 
 _WORK, _MOST_WORK = 1.2e12, 6e12  # in float multiplications, for a model of _TYPICAL_MACS; it grows with the root
 _TYPICAL_MACS = 4e7
-_LEAST_SAMPLES, _MOST_EPOCHS, _LEAST_STEPS = 128, 8, 20
+_LEAST_SAMPLES, _LEAST_STEPS = 128, 20
+_LEAST_EPOCHS, _MOST_EPOCHS = 2, 8
 _LEAST_HARM = 0.05  # below this, too little is to be won for the time
 _WEIGHT_RATE, _VECTOR_RATE, _STEP_RATE = 0.002, 0.002, 0.001  # each a share of the tensor's size
 _OF_BLOCKS = 15  # the weight of their mean error, against the harm to the output
@@ -103,7 +104,8 @@ def _affordable_steps(graph: Graph, batches: list[Batch]) -> int:
     if samples < _LEAST_SAMPLES or not macs:
         return 0
     allowed = min(_WORK * math.sqrt(max(1, macs / _TYPICAL_MACS)), _MOST_WORK)
-    return int(len(batches) * min(_MOST_EPOCHS, allowed / (work * samples)))
+    epochs = min(_MOST_EPOCHS, allowed / (work * samples))
+    return int(len(batches) * epochs) if epochs >= _LEAST_EPOCHS else 0
 
 
 def _parameter_groups(graph: Graph) -> list[dict[str, Any]]:
