@@ -150,7 +150,7 @@ def test_pins_from_a_file(tmp_path):
     ("options", "message"),
     [
         ({"digital": ["33"]}, r"sensitivity: no layer matches 33\nhint: did you mean 3"),
-        ({"weight_bits": 8}, "--weight-bits is 8, and chipA takes 2 to 4"),
+        ({"weight_bits": 8}, "--weight-bits is 8, and chipA takes 1 to 4"),
         ({"layers": {"0": {"input_bits": 9}}}, "input_bits is 9"),
         ({"layers": {"0": {"input_bits": "6"}}}, r"\[0\]: input_bits is '6'"),
         ({"layers": {"0": {"input_bits": "float"}}}, "an array cannot take"),

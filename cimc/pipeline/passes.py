@@ -53,7 +53,7 @@ class Pass(ABC):
     name: ClassVar[str]
     needs: ClassVar[Stage]
     leaves: ClassVar[Stage]
-    slow: ClassVar[bool] = False  # it only improves the result, so a quick compile and a trial leave it out
+    slow: ClassVar[bool] = False  # it only improves the result, so a trial compile leaves it out
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -52,30 +52,33 @@ class Spending:
         """From the cheapest mapping on, after each purchase. The last point keeps to all limits but `loss`."""
         if not self.limits:
             return min(map(self._without_limits, (False, True)), key=lambda path: path[-1].harm)
-        if not self.limits.on_time:
-            return self._at(Pace())
-        interval, span = 1e9 / self.limits.throughput if self.limits.throughput else math.inf, self.limits.latency_ns
-        pace, low, high = Pace(interval, math.inf if span is None else span), _QUICKEST, 1.0
-        self._start(Pace(), replace(self.limits, throughput=None, latency_ns=None))
-        self._start(Pace(interval), replace(self.limits, latency_ns=None))
-        # Layers overlap, and packed ones take turns. So the slowest pace that is fast enough must be found by trial.
-        found, unaffordable, best = None, None, dict[str, Any]()
-        for trial in range(_HALVINGS + 1):
+        return self._in_time_at_least_cost() if self.limits.on_time else self._at(Pace())
+
+    def _in_time_at_least_cost(self) -> list[Point]:
+        """Layers overlap, and packed ones take turns. So the slowest pace that is fast enough is found by trial."""
+        limits, packed = self.limits, self.graph.packed
+        interval = 1e9 / limits.throughput if limits.throughput else math.inf
+        span = math.inf if limits.latency_ns is None else limits.latency_ns
+        # The limits join one at a time, so that an error names the one that cannot be met.
+        self._start(Pace(), replace(limits, throughput=None, latency_ns=None))
+        self._start(Pace(interval), replace(limits, latency_ns=None))
+        found, unaffordable, outcome, low, high = None, None, dict[str, Any](), _QUICKEST, 1.0
+        for trial in range(1 + _HALVINGS if packed or math.isfinite(span) else 1):
             share = math.sqrt(low * high) if trial else 1.0
-            trial_pace = Pace(pace.interval_ns * (share if self.graph.packed else 1), pace.span_ns * share)
+            pace = Pace(interval * share if packed else interval, span * share)
             try:
-                path = self._at(trial_pace)
+                path = self._at(pace)
             except UnmetError as error:
                 low, unaffordable = share, error
             else:
-                if self._in_time(best := self.outcome()):
-                    low, found = share, (path, trial_pace)
+                if self._in_time(outcome := self.outcome()):
+                    low, found = share, (path, pace)
                 else:
                     high = share
-            if low == 1 or not (span is not None or self.graph.packed):
+            if low == 1:
                 break
         if not found:
-            raise unaffordable or self._too_slow(best)
+            raise unaffordable or self._too_slow(outcome)
         self._set_pace(found[1])
         return found[0]
 
