@@ -75,7 +75,8 @@ def adc_variance(codes: Tensor, weight_squares: Tensor, source: Quantizer, targe
         return 0.0
     table = torch.from_numpy(pulse_table(target, source.bits, source.signed, None).astype(np.float32))
     places = torch.tensor(target.conversion_places(source.bits, source.signed), dtype=torch.float32)
-    variances = table.square()[:, codes.nan_to_num(0).long().cpu()] @ weight_squares.cpu()  # [pulse, position]
+    squares = table.square().index_select(1, codes.nan_to_num(0).long().cpu().flatten() % table.shape[1])
+    variances = squares.view(len(table), *codes.shape) @ weight_squares.cpu()  # [pulse, position]
     limits = _ADC_RANGES * variances.mean(1).max().sqrt()
     beyond = limits[:, None, None] / variances.sqrt().clamp(min=1e-30)
     beyond = beyond.clamp(max=10)
