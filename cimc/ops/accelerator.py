@@ -55,10 +55,10 @@ def _compile_a_product(device: torch.device) -> None:
     small, whole, wide, real = (
         torch.empty(16, dtype=dtype, device=device) for dtype in (torch.int8, torch.int32, torch.int64, torch.float32)
     )
-    tensors = wide, wide, wide, small, whole, whole, real, real, whole, wide, wide, real, real
+    tensors = wide, wide, wide, small, whole, whole, real, real, whole, wide, wide, real, real, real
     sizes, factors, limits = (16,) * 5, (1.0,) * 4, (0, 0)
     widths = {"CELLS": 1, "CELL_BITS": 4, "PULSES": 1, "DAC_BITS": 4, "HEIGHT": 64, "WIDTH": 16, "DEPTH": 32}
-    forms = {"MODE": 0, "COPIES": 1, "RUN": 1, "SIGNED": False, "WIDE": False, "NOISY": False}
+    forms = {"MODE": 0, "COPIES": 1, "RUN": 1, "SIGNED": False, "WIDE": False, "NOISY": False, "COUNTS": False}
     launch("product", 0, small, *tensors, *sizes, *factors, *limits, **widths, **forms)
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 from triton.runtime.jit import mangle_type
 
+from cimc.ir.following import Mailbox
 from cimc.ops import accelerator
 
 aten = torch.ops.aten
@@ -121,5 +122,8 @@ def in_use():
     accelerator.launch, accelerator.DEVICES = launch, (DEVICE.type,)
     torch.__future__.set_swap_module_params_on_conversion(True)
     torch.utils.swap_tensors = swap
+    # A tensor here is a subclass already, and so cannot become a messenger as a GPU's does.
+    make_mailbox = Mailbox.__init__
+    Mailbox.__init__ = lambda self, model, device: make_mailbox(self, model, torch.device("cpu"))
     with Factories():
         yield DEVICE

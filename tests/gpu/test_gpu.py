@@ -50,6 +50,11 @@ def test_the_cases_pass_on_the_device_and_their_kernels_compile_to_tensor_core_c
         ]
 
 
+def test_the_trial_launch_suits_the_kernel():
+    """Where it does not, every GPU is taken for one that Triton cannot serve."""
+    assert accelerator._obstacle(torch.device("cuda" if torch.cuda.is_available() else "cpu")) is None
+
+
 def test_without_triton_the_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(UserWarning, match="pip install triton"):
