@@ -16,6 +16,7 @@ _FAR = 0.2  # of the answers, or of the output's size
 _GREATEST_LOGIT = 100  # in the median; larger values are some other quantity
 _SHARE_OF_VALUES = 0.02  # scores might be values to match after all
 _LEAST_PROBABILITY = 1e-20
+_MASKED = 1e8  # values of this size or more stand for a mask
 _FIRST_CHIP = 2**33  # far from the seeds that `cimc eval` and training use
 
 
@@ -81,7 +82,7 @@ def random_direction(output: Tensor) -> Tensor:
 def _weights(output: Tensor) -> Tensor:
     """One over the output's norm, and 0 at masked values, which are infinite or dwarf all others."""
     sizes = output.abs().nan_to_num(torch.inf, torch.inf)
-    counted = sizes < 1e8
+    counted = sizes < _MASKED
     return counted / sizes.where(counted, 0).norm().clamp(min=1e-12)
 
 
@@ -120,9 +121,9 @@ def distance_of(graph: Graph, batches: Sequence[Batch], wanted: Sequence[Sequenc
                 harm += harm_between(outputs, floats).item() / runs
                 pairs = [pair for pair in zip(outputs, floats, strict=True) if pair[1].is_floating_point()]
                 for ours, theirs in pairs:
-                    counted = _weights(theirs) > 0
-                    errors += (ours - theirs)[counted].square().sum().item()
-                    power += theirs[counted].square().sum().item()
+                    counted = theirs.abs() < _MASKED
+                    errors += (ours - theirs).where(counted, 0).square_().sum().item()
+                    power += theirs.where(counted, 0).square_().sum().item()
                 if pairs and are_scores(pairs[0][1]):
                     ours, theirs = pairs[0]
                     shares = theirs if are_probabilities(theirs) else theirs.softmax(-1)

@@ -88,7 +88,7 @@ TARGET static void NAME(weigh)(const Job *job, const Tile *tile, const Block *bl
     const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column, count = block->count;
     const int cell_shift = (int)tile->cell_shift, opens = (int)tile->opens, closes = (int)tile->closes;
     const floats factor = *(const floats *)((const float *)job->factors + tile->part * columns + at);
-    floats *const totals = (floats *)block->totals + (tile->slot + column) / LANES * block->room;
+    floats *const totals = (floats *)block->totals + (tile->slot + column) / LANES * block->count;
     float *const out = (float *)job->out + block->first * columns + at;
     for (int64_t p = 0; p < count; p++) {
         const floats total = AS_FLOATS((ints)(accs[p] << cell_shift)) * factor + (opens ? (floats){0} : totals[p]);
@@ -102,7 +102,7 @@ TARGET static void NAME(total)(const Job *job, const Tile *tile, const Block *bl
     const int64_t columns = job->columns, at = tile->column + column, left = tile->columns - column, count = block->count;
     const int cell_shift = (int)tile->cell_shift, opens = (int)tile->opens;
     const ints factor = *(const ints *)((const int32_t *)job->factors + tile->part * columns + at);
-    longs *const totals = (longs *)block->totals + 2 * ((tile->slot + column) / LANES * block->room);
+    longs *const totals = (longs *)block->totals + 2 * ((tile->slot + column) / LANES * block->count);
 #define TOTALS \
     const ints value = (ints)(accs[p] << cell_shift); \
     longs even = EVEN_PRODUCTS(value, factor), odd = ODD_PRODUCTS(value, factor); \

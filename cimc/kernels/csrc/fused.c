@@ -52,8 +52,12 @@ typedef struct {
     Rescale rescale;
 } Job;
 
-#define LEAST_POSITIONS 12 /* a block has room for a multiple; every register tile's height divides it */
+#define LEAST_POSITIONS 12      /* a block has room for a multiple; every register tile's height divides it */
 #define MOST_POSITIONS 48
+#define MOST_VECTORS 4          /* of columns that are summed at a time */
+#define LEAST_SHARED (1 << 18)  /* multiplications for one pulse that are worth waking other threads */
+#define LEAST_LOOKED_UP 48      /* pulses in a block that are worth the tables of lookup.h */
+#define TABLE_VECTORS (16 * 56) /* of those: they fit the first cache, and a sum of 4 x 56 bytes stays in 16 bits */
 
 /* The positions that one thread works on at a time, and its buffers. */
 typedef struct {
@@ -74,10 +78,6 @@ static inline const int32_t *cells_at(const Tile *tile, const int32_t *matrix, i
 /* What drives a row for a digit of 1. */
 static inline int16_t pulse_of_one(const Job *job, const Tile *tile) { return job->tables[tile->table * job->pulses * 256 + 1]; }
 
-#define MOST_VECTORS 4        /* of columns that are summed at a time */
-#define LEAST_SHARED (1 << 18) /* multiplications for one pulse that are worth waking other threads */
-#define LEAST_LOOKED_UP 48 /* pulses in a block that are worth the tables of lookup.h */
-#define TABLE_VECTORS (16 * 56) /* of those: they fit the first cache, and a sum of 4 x 56 bytes stays in 16 bits */
 #define CHUNK 64 /* bytes of one row of pulses that lie together */
 #define GOLDEN 0x9E3779B9u
 #define INLINE static inline __attribute__((always_inline))

@@ -96,7 +96,7 @@ TARGET int64_t NAME(cimc_product)(const Job *job) {
     const int64_t stride = ROUND_UP(job->most_rows, CHUNK) + CHUNK, rows = room * job->pulses;
     const int64_t driven = (job->positions < room ? job->positions : room) * job->pulses;
     const int looks_up = LOOKS_UP && job->dac_bits == 1 && job->shuffles && !job->is_signed && driven >= LEAST_LOOKED_UP;
-    const int64_t window_size = room * stride, sums_size = 3 * rows * MOST_VECTORS * sizeof(ints);
+    const int64_t window_size = room * stride, sums_size = (job->wide ? 3 : 1) * rows * MOST_VECTORS * sizeof(ints);
     const int64_t pulses_size = stride * (looks_up ? 2 * room : job->wide ? 6 * rows : rows);
     const int64_t table_size = looks_up ? TABLE_VECTORS * sizeof(shorts) : 0;
     const int64_t totals_size = room * job->slots * (job->mode == WEIGHTED ? 4 : 8);

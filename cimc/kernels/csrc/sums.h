@@ -48,7 +48,8 @@ TARGET static void NAME(sums)(const Job *job, const Tile *tile, const Block *blo
 #define MULTIPLY(width, height) \
     (job->wide ? NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, height, 1) \
                : NAME(multiply)(tile, matrix, column, pulses, rows, used, sums, width, height, 0))
-    if (width == WIDEST && ROUND_UP(used, 4) < ROUND_UP(used, HEIGHT(WIDEST)) && used <= 8) MULTIPLY(WIDEST, 4); /* one token */
+    const int is_token = used <= 8 && ROUND_UP(used, 4) < ROUND_UP(used, HEIGHT(WIDEST)); /* it would leave rows idle */
+    if (width == WIDEST && is_token) MULTIPLY(WIDEST, 4);
     else width == WIDEST ? MULTIPLY(WIDEST, HEIGHT(WIDEST)) : width == 2 ? MULTIPLY(2, HEIGHT(2)) : MULTIPLY(1, HEIGHT(1));
 #undef MULTIPLY
 }
