@@ -22,6 +22,7 @@ import cimc
 from cimc.api.sweeps import retargeted
 from cimc.backends import Backend
 from cimc.backends.authoring import Block, Layer, MappedTile, Op, Pass, Rewriter, Stage, TileMap, Window
+from cimc.backends.registry import with_changes
 from cimc.data.batches import batches_of
 from cimc.ir.printing import graph_text
 from cimc.training.replay import Replay
@@ -122,13 +123,14 @@ def test_the_parts_of_the_first_and_last_layers_are_widest_too():
 
 def test_an_op_adds_its_cost_and_exports_for_digital_too(tmp_path):
     module, table = settled(Net(nn.GELU), X), with_pass(GeluToTable())
-    summary = cimc.summary(cimc.compile(module, "chipA", data=[X], passes=table))
+    summary = cimc.summary(cimc.compile(module, chip(cost={"host_pj": 0.0}), data=[X], passes=table))
     (op,) = summary["other_ops"]
     assert (op["name"], op["cost"]["energy_pj"], op["cost"]["latency_ns"]) == ("act", 0.2 * 8 * 25, 8 * 25 / 16)
-    for key in ("energy_pj", "latency_ns"):
-        assert summary["cost"][key] == pytest.approx(
-            op["cost"][key] + sum(row["cost"][key] for row in summary["layers"])
-        )
+    before, after, _ = (row["cost"] for row in summary["layers"])
+    assert (op["cost"]["start_ns"], op["cost"]["end_ns"]) == (before["end_ns"], after["start_ns"])
+    assert summary["cost"]["energy_pj"] == pytest.approx(
+        sum(row["cost"]["energy_pj"] for row in (op, *summary["layers"]))
+    )
     assert "model.onnx" in cimc.export(cimc.compile(module, "digital", data=[X], passes=table), tmp_path)["files"]
 
 
@@ -227,7 +229,8 @@ def test_a_sweep_replays_the_options_of_the_build(options, tmp_path):
     cimc.export(cimc.compile(module, "chipA", data=[X], **options), tmp_path)
     model = cimc.load(tmp_path)
     rows = cimc.sweep(model, {"adc.bits": [4, 5]}, [OTHER], calibration=[X], trials=2, metric="mse")
-    for row, built in zip(rows, (model, cimc.compile(module, chip(adc={"bits": 5}), data=[X], **options)), strict=True):
+    finer = with_changes(chip(), {"adc": {"bits": 5}}, "test")
+    for row, built in zip(rows, (model, cimc.compile(module, finer, data=[X], **options)), strict=True):
         assert row["mean"] == cimc.evaluate(built, [OTHER], 2, metric="mse")["mean"]
         assert row["energy_pj"] == cimc.summary(built)["cost"]["energy_pj"]
     assert torch.equal(retargeted(Replay(model, [X]), chip())(OTHER), model(OTHER))

@@ -109,5 +109,5 @@ def test_all_errors_in_force_are_listed(cli, tmp_path, monkeypatch):
     device = 'model = "pcm"\nage = "1h"\nstuck_low = 0.005\nstuck_high = 0.001\n'
     device += "ir_drop = 1e-6\nadc_offset = 2\nadc_gain = 0.03"
     (tmp_path / "all.toml").write_text(f'base = "chipA"\nnoise.programming = 0.02\n[device]\n{device}')
-    listed = "pcm at 3600 s, programming 2%, stuck low 0.5%, stuck high 0.1%, read 4, IR drop 1e-06, ADC offset 2"
+    listed = "pcm at 1 h, programming 2%, stuck low 0.5%, stuck high 0.1%, read 4, IR drop 1e-06, ADC offset 2"
     assert f"{listed}, ADC gain 3%" in cli("targets", "all.toml")[1]
