@@ -19,6 +19,8 @@ def torch_loop(layer: ArrayLayer, x: Tensor) -> Callable[[], Tensor]:
     source = layer.source
     if any(tile.zero for tile in arrays.tiles):
         raise CimcError("the torch loop has no offset-coded cells", "benchmark a target with differential ones")
+    if adc.thresholds or adc.gain_per != "tile":
+        raise CimcError("the torch loop has an even ADC with one gain a tile", "benchmark a target that has that")
     units = torch.from_numpy(layer.units(arrays.tiles)).float().to(x.device)
     cells = [torch.tensor(each.T).float().to(x.device) for each in arrays.cells]
     tables = [
