@@ -127,6 +127,13 @@ def test_the_limit_that_cannot_be_met_is_named(target, budget, message):
     assert_refused(message, cimc.compile, nn.Conv2d(3, 8, 3), target, budget=budget, **FIRST_LOOK)
 
 
+def test_a_latency_that_needs_narrower_inputs_takes_no_more_arrays_for_that():
+    summary = cimc.summary(
+        cimc.compile(nn.Linear(12, 128), "chipA", budget="latency=300ns", **FIRST_LOOK | {"data": [X[:, 0, 0]]})
+    )
+    assert (summary["layers"][0]["input_bits"], summary["arrays"], summary["cost"]["latency_ns"]) == (4, 1, 300)
+
+
 def test_budgets_read_back_and_need_their_units():
     limits = Limits.parsed(["throughput = 25k/s", "throughput=100", "latency=0.08 ms", "energy=2.5µJ", "arrays=3"])
     assert limits == Limits(3, 2.5e6, None, 25000, 80000) == Limits.parsed(limits.texts())

@@ -7,7 +7,7 @@ from support import engine_outputs, interpreted
 
 import cimc
 
-ONCE_FAILED = [220, 446]
+ONCE_FAILED = [33, 220, 446]
 
 
 def pytest_generate_tests(metafunc):

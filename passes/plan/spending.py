@@ -147,16 +147,19 @@ class Spending:
         self._set_pace(pace)
         for group, (width, _) in zip(self.groups, self._planned, strict=True):
             group.start_cheapest(width=width)
-        usual = total_of(self.groups)[ARRAYS] if self.limits.on_time else self._plain_arrays
-        allowed = math.floor(_MORE_ARRAYS * usual) if limits.loss is None else math.inf
+            if group.totals()[width, HARM] >= IMPOSSIBLE:  # the planned width is too slow
+                group.start_cheapest()
+        if total_of(self.groups)[HARM] >= IMPOSSIBLE:
+            raise self._unmet(limits, "", f"more than {MOST_REPLICAS} replicas of a layer")
+        usual = self._arrays_in_use()
+        plain = usual if self.limits.on_time else self._plain_arrays
+        allowed = max(usual, math.floor(_MORE_ARRAYS * plain)) if limits.loss is None else math.inf
         allowed = min(allowed if limits.arrays is None else limits.arrays, self.target.array.most_arrays or math.inf)
         most_energy, needs = math.inf if limits.energy_pj is None else limits.energy_pj, []
         for first in (ARRAYS, ENERGY):
             for group in self.groups:
                 group.start_cheapest(first)
-            if total_of(self.groups)[HARM] >= IMPOSSIBLE:
-                raise self._unmet(limits, "", f"more than {MOST_REPLICAS} replicas of a layer")
-            arrays = self._arrays() if self._shares_arrays() else total_of(self.groups)[ARRAYS]
+            arrays = self._arrays_in_use()
             if arrays > allowed and first == ARRAYS:
                 chips = f"array.max_chips = {self.target.array.max_chips}"
                 raise self._unmet(
@@ -193,7 +196,7 @@ class Spending:
             # Small tiles that share arrays are counted only once they are placed.
             limits = np.array([math.inf if self._shares_arrays() else arrays, energy, *of_kinds])
             for total in spend(self.groups, limits, units, least_return):
-                if self._shares_arrays() and self._arrays() > arrays:
+                if self._shares_arrays() and self._arrays_in_use() > arrays:
                     take(self.groups, path[-1].chosen)
                     return path
                 path.append(Point(total[HARM], chosen_in(self.groups)))
@@ -210,9 +213,14 @@ class Spending:
     def _shares_arrays(self) -> bool:
         return self.graph.packed and self.target.array.gain_scope == "tile"
 
-    def _arrays(self) -> int:
+    def _arrays_in_use(self) -> float:
+        """Those that count: of every kind under a limit on them, and else of the main kind."""
+        if not self._shares_arrays():
+            return total_of(self.groups)[ARRAYS]
         with self._as_plans():
-            return arrays_needed(planned_layers(self.graph), self.target, self.graph.packed)
+            every = self.limits.arrays is not None
+            layers = [layer for layer in planned_layers(self.graph) if every or not layer.plan.array_kind]
+            return arrays_needed(layers, self.target, self.graph.packed)
 
     @contextmanager
     def _as_plans(self) -> Iterator[None]:
