@@ -1,7 +1,8 @@
-"""The C kernel as other compilers and options build it: for Arm under QEMU, and with sanitizers."""
+"""The C kernel as other compilers and options build it: for Arm, with sanitizers, and as emulated AVX-512."""
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from cimc.kernels import library, native, packing, product
 from cimc.kernels.noise import ReadNoise
 
 FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp"]
+SOURCE = ROOT / "cimc" / "kernels" / "csrc" / "fused.c"
 has_native = pytest.mark.skipif(library.current_path() == "portable", reason="the C kernel was not built")
 
 
@@ -155,16 +157,38 @@ def test_the_kernels_tests_pass_under_address_and_undefined_behaviour_sanitizers
     if not (runtime and runtime.startswith("/")):
         pytest.skip("needs GCC's sanitizers")
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fwrapv"]
-    source = ROOT / "cimc" / "kernels" / "csrc" / "fused.c"
-    subprocess.run(["gcc", "-O1", "-shared", "-fPIC", *FLAGS, *checks, source, "-o", tmp_path / "fused.so"], check=True)
+    subprocess.run(["gcc", "-O1", "-shared", "-fPIC", *FLAGS, *checks, SOURCE, "-o", tmp_path / "fused.so"], check=True)
+    run_kernel_tests(
+        tmp_path / "fused.so", library.current_path(), {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(library.current_path() != "avx2" or not shutil.which("gcc"), reason="for GCC on AVX2 without VNNI")
+def test_the_kernels_tests_pass_on_emulated_avx512(tmp_path):
+    source = SOURCE.read_text()
+    for pattern, replacement in {
+        r'target\("avx512[^"]*"\)': 'target("avx2")',
+        r'__builtin_cpu_supports\("avx512\w+"\)': "1",
+        r'IN_PLACE\("(vpdp\w+)", sum, a, b\)': r"(VECTOR)((words)(sum) + (words)\1(a, b))",
+    }.items():
+        source, count = re.subn(pattern, replacement, source)
+        assert count, pattern
+    headers = ["-I", SOURCE.parent, "-include", ROOT / "tests" / "emulated_avx512.h"]
+    command = ["gcc", "-O1", "-shared", "-fPIC", *FLAGS, *headers, "-xc", "-", "-o", tmp_path / "fused.so", "-lm"]
+    subprocess.run(command, input=source, text=True, check=True)
+    run_kernel_tests(tmp_path / "fused.so", "avx512", {})
+
+
+def run_kernel_tests(built, path, environment):
     script = (
         "import ctypes, sys, pytest; from cimc.kernels import library; "
-        f"sanitized = ctypes.CDLL({str(tmp_path / 'fused.so')!r}); library._library = lambda: sanitized; "
+        f"built = ctypes.CDLL({str(built)!r}); library._library = lambda: built; "
+        f"assert library.current_path() == {path!r}; "
         "sys.exit(pytest.main(['-s', 'tests/test_kernels.py', 'tests/test_kernel_forms.py', "
         "'-k', 'every_path or noisy or wide or sweeps or forms']))"
     )
-    preloaded = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     done = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | preloaded, capture_output=True, text=True
+        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:3000]
