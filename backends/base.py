@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cimc.errors import CimcError, first_line
-from cimc.hardware.target import Target
+from cimc.hardware.target import AnalogTarget, Target
 
 if TYPE_CHECKING:
     from cimc.ir.model import CompiledModel
@@ -50,6 +50,12 @@ class Backend:
     def device(self, seed: int | None) -> Device | None:
         """The chip's driver, or None for the simulator. A seed asks for one noisy chip, and None for an ideal one."""
         return None
+
+    def analog_target(self) -> AnalogTarget:
+        """`target`, for work that needs arrays."""
+        if not isinstance(self.target, AnalogTarget):
+            raise CimcError(f"{self.target.name} has no arrays", "give an analog target")
+        return self.target
 
     def opened(self, seed: int | None) -> Device | None:
         """`device`, with a short error where the driver does not start."""

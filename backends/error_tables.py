@@ -8,7 +8,7 @@ from pathlib import Path
 from cimc import limits
 from cimc.errors import CimcError
 from cimc.hardware.target import seconds_of
-from cimc.settings import read_text
+from cimc.settings import delimiter_of, read_text
 
 _COLUMNS = ("conductance", "sigma", "mean")
 _TIME_WORDS = {"sec": "s", "second": "s", "minute": "min", "hr": "h", "hour": "h", "day": "d", "week": "w"}
@@ -38,7 +38,7 @@ def _read_points(path: Path, by_age: bool) -> list[list[float]]:
     )
     if start is None:
         raise CimcError(f"{path} has no header with conductance and sigma", hint)
-    delimiter = max(",;\t", key=lines[start].count)
+    delimiter = delimiter_of(lines[start])
     header, *rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     names = [re.split(r"[^a-z]", cell.strip().lower())[0] for cell in header]  # a unit may follow the name
     # Another column could be a misspelt mean, unless the mean is there too.

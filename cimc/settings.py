@@ -37,6 +37,11 @@ def read_text(path: Path, limit: limits.Limit = limits.READ_WHOLE) -> str:
         raise CimcError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
 
 
+def delimiter_of(header: str) -> str:
+    """Of a table of numbers, from its first line."""
+    return max(",;\t", key=header.count)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     """The tables of a TOML file."""
     text = read_text(path, limits.SETTINGS)

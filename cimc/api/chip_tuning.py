@@ -14,7 +14,6 @@ from cimc.data.calibration_sample import CalibrationSample, inputs_on
 from cimc.data.sample_sets import data_for
 from cimc.emit.program import program_of
 from cimc.errors import CimcError
-from cimc.hardware.target import AnalogTarget
 from cimc.ir.graph import Batch, Graph, samples_in
 from cimc.ir.mapping import schedule
 from cimc.ir.model import CompiledModel, check_compiled, evaluating, frozen
@@ -92,8 +91,7 @@ def _device(model: CompiledModel, chip: Any, seed: int) -> Callable[[], Device]:
     """What gives the chip, each time that the program has changed."""
     if not hasattr(chip, "multiply"):
         backend = backend_of(model) if chip is None else find_backend(chip)
-        if not isinstance(target := backend.target, AnalogTarget):
-            raise CimcError(f"{target.name} has no arrays", "give an analog target")
+        target = backend.analog_target()
         if (chip := backend.opened(seed)) is None:
             return lambda: Simulator(target, seed)  # a new one draws the same errors for the same places
     keeping = _Keeping(Guarded(chip))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from cimc.backends.registry import TargetLike, find_backend
 from cimc.errors import CimcError
-from cimc.hardware.target import LEAST_BITS, MOST_BITS, AnalogTarget, code_range
+from cimc.hardware.target import LEAST_BITS, MOST_BITS, code_range
 from cimc.kernels import product
 from cimc.kernels.arrays import Arrays
 from cimc.kernels.patches import Window, code_type, patches_of
@@ -24,9 +24,7 @@ def mvm(
     dac_level: int | None = None,
 ) -> Tensor:
     """int64 `acc[M, N]` for the codes `x[M, K]` and `w[N, K]`, without noise. A level left out is the chip's lowest."""
-    chip = find_backend(target).target
-    if not isinstance(chip, AnalogTarget):
-        raise CimcError(f"{chip.name} has no arrays", "give an analog target")
+    chip = find_backend(target).analog_target()
     inputs = _codes(x, "x", input_bits, signed)
     weights = _codes(w, "w", weight_bits, True)
     if inputs.shape[1] != weights.shape[1] or not weights.size:

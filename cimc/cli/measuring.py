@@ -42,25 +42,18 @@ def measure_command(
 ) -> None:
     """Run test patterns through a chip's driver, and fill in their answers."""
     from cimc.backends.registry import backend_for, find_backend
-    from cimc.errors import CimcError
-    from cimc.hardware.target import AnalogTarget
     from cimc.measuring.files import ANSWERS, Patterns, measure
     from cimc.runtime import Simulator
 
     with working() as track:
         patterns = Patterns.read(folder)
         chosen = find_backend(backend) if backend else backend_for(patterns.backend, patterns.target)
-        if not isinstance(chosen.target, AnalogTarget):
-            raise CimcError(f"{chosen.target.name} has no arrays", "give an analog target")
-        driver = chosen.opened(seed)
-        measure(folder, driver or Simulator(chosen.target, seed), force, timeout, track)
+        target, driver = chosen.analog_target(), chosen.opened(seed)
+        measure(folder, driver or Simulator(target, seed), force, timeout, track)
     if as_json:
         show_json({"output": str(folder / ANSWERS), "simulated": driver is None})
     else:
-        print(
-            f"wrote {folder / ANSWERS}"
-            + ("" if driver else f"; {chosen.target.name} has no driver, so it was simulated")
-        )
+        print(f"wrote {folder / ANSWERS}" + ("" if driver else f"; {target.name} has no driver, so it was simulated"))
 
 
 def fit_command(

@@ -15,7 +15,7 @@ from cimc.measuring.probes import READS, Probe, Setting, probes_for
 from cimc.progress import Track, silently
 from cimc.runtime import Device
 from cimc.runtime.guard import TIMEOUT, Guarded
-from cimc.settings import Record, read_text
+from cimc.settings import Record, delimiter_of, read_text
 from cimc.storage.formats import read_record, reading, stored, write_record, write_table
 
 RECORD, CELLS, INPUTS, ANSWERS = "patterns.json", "cells.csv", "inputs.csv", "answers.csv"
@@ -76,8 +76,7 @@ def write_patterns(target: TargetLike, folder: str | Path, seed: int = 0) -> dic
         The `files`, and how many `probes` and `reads` they hold.
     """
     backend, folder = find_backend(target), Path(folder)
-    if not isinstance(chip := backend.target, AnalogTarget):
-        raise CimcError(f"{chip.name} has no arrays", "give an analog target")
+    chip = backend.analog_target()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CimcError(f"{folder} is not an empty folder", "choose another with -o: it may hold a chip's answers")
     probes = probes_for(chip, seed)
@@ -126,7 +125,7 @@ def _read_table(path: Path, line: str, entry: str, shape: tuple[int, int, int]) 
         raise CimcError(
             f"{path} lacks its header, or some of its columns", f"it needs {', '.join(wanted[:3])} to {wanted[-1]}"
         )
-    delimiter, places = _delimiter(lines[start]), [names.index(name) for name in wanted]
+    delimiter, places = delimiter_of(lines[start]), [names.index(name) for name in wanted]
     values, seen = np.full(shape, np.nan), set[tuple[float, float]]()
     for number, cells in enumerate(csv.reader(lines[start + 1 :], delimiter=delimiter), start + 2):
         if not "".join(cells).strip() or lines[number - 1] == lines[start]:
@@ -147,12 +146,8 @@ def _read_table(path: Path, line: str, entry: str, shape: tuple[int, int, int]) 
     return values
 
 
-def _delimiter(header: str) -> str:
-    return max(",;\t", key=header.count)
-
-
 def _names(header: str) -> list[str]:
-    return [" ".join(name.lower().split()) for name in next(csv.reader([header], delimiter=_delimiter(header)), [])]
+    return [" ".join(name.lower().split()) for name in next(csv.reader([header], delimiter=delimiter_of(header)), [])]
 
 
 def _whole(text: str) -> float:
