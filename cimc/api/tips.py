@@ -14,6 +14,7 @@ from cimc.ir.graph import Batch, Graph
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import arrays_in, placement
 from cimc.ir.model import CompiledModel
+from cimc.ops.adc_error import OutputImportance
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.layer import Layer
 from cimc.ops.plan import MOST_COLUMN_COPIES
@@ -90,7 +91,7 @@ def _changes(layer: Any, cause: str, graph: Graph) -> Iterator[Change]:
 
 
 class _Recalibration(Inspection):
-    def __init__(self, graph: Graph, layers: list[Layer], importance: dict[Layer, Tensor]) -> None:
+    def __init__(self, graph: Graph, layers: list[Layer], importance: dict[Layer, OutputImportance]) -> None:
         super().__init__(graph)
         self.layers, self.importance = layers, importance
 

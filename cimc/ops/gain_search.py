@@ -16,7 +16,7 @@ from cimc.kernels.devices import cell_error
 from cimc.kernels.patches import Patches
 from cimc.kernels.pulses import pulse_table
 from cimc.kernels.tiling import Tile
-from cimc.ops.adc_error import adc_error, scatter_of
+from cimc.ops.adc_error import OutputImportance, adc_error, scatter_of
 from cimc.ops.array_layer import ArrayLayer
 
 GainRule = Literal["least-error", "maximum"]
@@ -26,11 +26,8 @@ _GRID = 2 ** (np.arange(-1, 21) / 4)  # gains to try, against the one at which t
 
 
 @torch.no_grad()
-def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule, importance: Tensor) -> None:
-    """Set every tile's levels from the largest values and, under `least-error`, go on to the least squared error.
-
-    `importance` weighs the squared errors of the layer's columns.
-    """
+def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule, importance: OutputImportance) -> None:
+    """Set every tile's levels from the largest values and, under `least-error`, go on to the least weighted error."""
     if layer.gains is None or layer.tile_map is None:
         return
     arrays, pins = layer.arrays(), layer.pins
@@ -43,7 +40,8 @@ def calibrate_gains(layer: ArrayLayer, inputs: Sequence[Tensor], rule: GainRule,
         stands_for.append(counts)
         largest = max(largest, int(patches.codes.max()), -int(patches.codes.min()))
     steps = layer.weight_quantizer.step().cpu()
-    importance = importance / importance.max() * (steps / steps.max()).square()
+    of_columns = importance.of_columns / importance.of_columns.max() * (steps / steps.max()).square()
+    importance = importance._replace(of_columns=of_columns)
     shares = torch.from_numpy(np.concatenate(stands_for) / sum(map(np.sum, stands_for))).float()
     room, sharing = layer.tile_map.row_copies(), defaultdict[tuple[int, int], list[int]](list)
     for index, tile in enumerate(arrays.tiles):
@@ -126,7 +124,13 @@ class _TileSearch:
     """One tile's sums. Its ADC levels come as an array: one for each pulse or column that has its own, or a single."""
 
     def __init__(
-        self, arrays: Arrays, index: int, samples: list[Patches], shares: Tensor, importance: Tensor, column_copies: int
+        self,
+        arrays: Arrays,
+        index: int,
+        samples: list[Patches],
+        shares: Tensor,
+        importance: OutputImportance,
+        column_copies: int,
     ) -> None:
         self.column_copies = column_copies
         self.arrays, self.samples = arrays, samples
@@ -134,7 +138,10 @@ class _TileSearch:
         self.target: AnalogTarget = arrays.target
         tile = arrays.tiles[index]
         self.tile: Tile = replace(tile, block=tile.block._replace(column=0), part=0, copies=1, adc_levels=())
-        self.importance = importance[tile.column_slice].clamp(min=1e-30) * 4.0 ** (tile.cell * arrays.target.cell.bits)
+        self.of_peaks = importance.of_peaks
+        self.importance = importance.of_columns[tile.column_slice].clamp(min=1e-30) * 4.0 ** (
+            tile.cell * arrays.target.cell.bits
+        )
         self.cells = arrays.cells[index]
         self.places = torch.tensor(arrays.places, dtype=torch.float32)
 
@@ -199,7 +206,9 @@ class _TileSearch:
 
         def weighted(pulses: slice, share_of_limit: float) -> Tensor:
             parts = by_pulse[pulses], scatter[pulses], self.places[pulses]
-            by_column = adc_error(*parts, torch.from_numpy(gains), adc, self.shares).with_copies(self.column_copies)
+            by_column = adc_error(*parts, torch.from_numpy(gains), adc, self.of_peaks, self.shares).with_copies(
+                self.column_copies
+            )
             return (by_column + share_of_limit * of_limit) * (self.importance / self.importance.sum())
 
         if adc.gain_per == "pulse":

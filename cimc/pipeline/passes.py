@@ -4,13 +4,14 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter
 from torch import Tensor
 
 from cimc.errors import CimcError, suggest
-from cimc.ir.graph import Batch, Graph, Stage
+from cimc.ir.graph import Batch, Graph, Stage, samples_in
 from cimc.ir.provenance import StoredPass
 from cimc.ops.base import load_plug_in
 from cimc.ops.layer import Layer
@@ -19,6 +20,7 @@ from cimc.progress import Track, silently
 if TYPE_CHECKING:
     from cimc.analysis.distance import Distance
 
+_WIDER = 3  # times the samples that pass through the graph together
 _CLASSES: dict[tuple[str, str], type["Pass"]] = {}  # by the pass's name and its class's
 
 
@@ -45,6 +47,12 @@ class Context:
     findings: dict[str, Any] = field(default_factory=dict)  # for the summary, by the pass's name
     notes: list[str] = field(default_factory=list)
     track: Track = silently
+
+    def wider_sample(self) -> list[Batch]:
+        """For a pass that takes one batch at a time. Of a large model, `batches` hold few samples."""
+        few, counts = sum(map(samples_in, self.batches)), accumulate(map(samples_in, self.more_batches), initial=0)
+        wider = [batch for batch, before in zip(self.more_batches, counts, strict=False) if before < _WIDER * few]
+        return wider if sum(map(samples_in, wider)) > few else self.batches
 
 
 class Pass(ABC):

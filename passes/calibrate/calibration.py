@@ -12,6 +12,7 @@ from cimc.ir.graph import Batch, Graph, first_input, readers
 from cimc.ir.inspection import Inspection
 from cimc.ir.mapping import place
 from cimc.ir.values import shared_scales, types_of
+from cimc.ops.adc_error import OutputImportance
 from cimc.ops.array_layer import ArrayLayer, can_centre
 from cimc.ops.average import Average
 from cimc.ops.gain_search import GainRule, calibrate_gains
@@ -88,7 +89,9 @@ class _Ranges(Inspection):
 
 
 class _Chip(_Ranges):
-    def __init__(self, graph: Graph, rule: GainRule, expected: Statistics, importance: dict[Layer, Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, rule: GainRule, expected: Statistics, importance: dict[Layer, OutputImportance]
+    ) -> None:
         super().__init__(graph)
         self.rule, self.expected, self.importance = rule, expected, importance
 
@@ -113,7 +116,7 @@ def correct_norm(norm: BatchNorm, inputs: list[Tensor], expected: tuple[Tensor, 
         norm.running_var.mul_(ratio)
 
 
-def calibrate_layer(layer: ArrayLayer, inputs: list[Tensor], rule: GainRule, importance: Tensor) -> None:
+def calibrate_layer(layer: ArrayLayer, inputs: list[Tensor], rule: GainRule, importance: OutputImportance) -> None:
     """Set its centres, where its plan wants them and the target has room for their sign, and then its gains."""
     has_room = layer.source.bits < layer.target.precision.input_bits.max
     centred = layer.plan.centred and has_room and can_centre(layer.target, layer.source.signed)

@@ -17,7 +17,7 @@ from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.calibration import channel_means, rows_of
 from cimc.passes.calibrate.error_model import read_variance, row_copies, top_cell
-from cimc.passes.calibrate.influence import LayerInfluence
+from cimc.passes.calibrate.weight_influence import LayerInfluence
 
 _PER_OCTAVE = 3
 _WIDENINGS, _GAINS = 3 * _PER_OCTAVE + 1, 5 * _PER_OCTAVE  # how many of each are tried
@@ -66,7 +66,12 @@ def widenings(
             2, keepdim=True
         )
         errors = adc_error(
-            sums, scatter / top_cell(layer, target) ** 2, places, _gains(sums, layer, target), target.adc
+            sums,
+            scatter / top_cell(layer, target) ** 2,
+            places,
+            _gains(sums, layer, target),
+            target.adc,
+            influence.of_peaks,
         )
         factors[columns] = _best(errors.with_copies(quantizer.column_copies) * of_sums[columns], of_rest[columns])
     return factors

@@ -28,16 +28,16 @@ def weight_noise(layer: Layer, target: Target) -> float:
     return cell_error(target) * math.sqrt(spread) / code_range(layer.weight_bits, True)[1]
 
 
-def range_cost(layer: Layer, target: Target, input_power: float, input_step: float, driven: float = 1) -> float:
+def range_cost(layer: Layer, target: Target, input_power: float, input_step: float) -> float:
     """The variance that a weight range of 1 puts on an output: from rounding, programming errors and read noise.
 
-    `input_power` is the mean of the sum of squares over one output's inputs, of which centring leaves the share
-    `driven`. The ADC's error is left out: its gain follows the sums, so it depends only on how the ranges compare.
+    `input_power` is the mean of the sum of squares over one output's inputs. The ADC's error is left out: its gain
+    follows the sums, so it depends only on how the ranges compare.
     """
     if not layer.weight_quantizer:
         return 0.0
     largest = layer.weight_quantizer.codes[1]
-    cost = (layer.weight_quantizer.noise**2 * driven + 1 / (12 * largest**2)) * input_power
+    cost = (layer.weight_quantizer.noise**2 + 1 / (12 * largest**2)) * input_power
     return cost + read_variance(layer, target, input_step)
 
 

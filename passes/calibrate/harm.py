@@ -56,7 +56,7 @@ class LayerHarm:
         filters, quantizer = layer.filters().detach().cpu(), layer.weight_quantizer
         ranges = quantizer.step().detach().cpu() * quantizer.codes[1] if quantizer else torch.ones(layer.columns)
         of_columns = own.of_outputs * ranges.double() ** 2  # for errors in units of the weights' range
-        self._of_outputs = of_columns.sum()
+        self._of_outputs, self._of_peaks = of_columns.sum(), own.of_peaks
         self._of_weights = [(each * ranges.double() ** 2).sum() for each in (own.of_weights, own.of_centred_weights)]
         weights = filters.movedim(1, -1).reshape(layer.columns, -1) / ranges[:, None]
         groups, rows = sampled_part(layer)
@@ -66,7 +66,7 @@ class LayerHarm:
         self._shares = (importance.sum(1) / importance.sum() / columns.shape[1]).repeat_interleave(columns.shape[1])
         cut = (chosen.flatten(0, 1).abs() - _WEIGHT_RANGES[:, None, None]).clamp(min=0).square().mean(2)
         self._cut = CLIPPING_WEIGHT * cut @ self._shares
-        self._weights, self._inputs = chosen[:, :, :rows].clamp(-1, 1), torch.cat(own.inputs).transpose(0, 1)
+        self._weights, self._inputs = chosen[:, :, :rows].clamp(-1, 1), torch.cat(influence.rows[layer]).transpose(0, 1)
         means = torch.zeros(layer.window.groups, layer.rows) if own.means is None else rows_of(layer, own.means)
         self._means = means[list(groups), None, :rows]
         self._adc_error = cache(self._simulated_adc)
@@ -147,7 +147,7 @@ class LayerHarm:
         lowest = min(_LOWEST_GAIN, -math.ceil(_PER_OCTAVE * math.log2((peaks.max() / typical).clamp(1, 64).item())))
         steps = torch.arange(lowest, _HIGHEST_GAIN + 1)
         gains = torch.exp2(steps / _PER_OCTAVE) * max(map(abs, target.adc.codes)) / typical
-        error = adc_error(sums, scatter, places, gains, target.adc)
+        error = adc_error(sums, scatter, places, gains, target.adc, self._of_peaks)
         return AdcError(*(part * self.layer.rows / self._inputs.shape[2] for part in error))
 
 

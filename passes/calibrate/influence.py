@@ -1,7 +1,7 @@
-"""Measures, as `importance` does for the columns, how much errors of inputs and weights harm a graph's output."""
+"""Measures, as `importance` does for the columns, how much errors of the inputs harm a graph's output."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,12 +11,13 @@ from cimc.ir.graph import Batch, Graph, samples_in
 from cimc.kernels.patches import patches_of
 from cimc.ops.layer import Layer
 from cimc.ops.quantizer import Quantizer
-from cimc.passes.calibrate.calibration import channel_means
 from cimc.passes.calibrate.cliffs import Cliff
-from cimc.passes.calibrate.importance import INPUT_CLIPPING_WEIGHT, Importance, squares_by_channel
+from cimc.passes.calibrate.importance import INPUT_CLIPPING_WEIGHT
+from cimc.passes.calibrate.weight_influence import WeightInfluence
 
 PER_OCTAVE = 4  # ranges that can be told apart
 _BELOW, _ABOVE = 20 * PER_OCTAVE, 8 * PER_OCTAVE  # bins on either side of a quantizer's present range
+_MOST_SAMPLES = 256
 _POSITIONS = 256  # of each layer's input, kept to simulate its ADC
 _LEAST_SHARE = 0.25  # of the harm that errors would do if they were independent
 SAMPLED_COLUMNS, _SAMPLED_ROWS = 32, 576
@@ -70,67 +71,20 @@ class InputInfluence:
         return _BELOW
 
 
-@dataclass
-class LayerInfluence:
-    of_outputs: Tensor  # for each column: the harm of independent errors of variance 1 at every position
-    of_weights: Tensor  # the same for errors of its weights
-    of_centred_weights: Tensor  # the same, where each input channel's mean is taken off
-    means: Tensor | None = None  # those means
-    of_positions: list[list[Tensor]] = field(default_factory=list)  # by batch and call: the same, for each position
-    inputs: list[Tensor] = field(default_factory=list)  # [position, group, row]: a sample, of some groups and rows
-
-
-class Influence(Importance):
+class Influence(WeightInfluence):
     """Of each quantizer's input and of each layer, on a sample of the batches."""
 
-    def __init__(self, graph: Graph, batches: Sequence[Batch], most_samples: float = 256) -> None:
+    def __init__(self, graph: Graph, batches: Sequence[Batch]) -> None:
         self.inputs: dict[Quantizer, InputInfluence] = {}
-        self.layers = {
-            layer: LayerInfluence(*torch.zeros(3, layer.columns, dtype=torch.float64))
-            for _, layer in graph.calls(Layer)
-        }
-        batches = batches[: int(np.searchsorted(np.cumsum(list(map(samples_in, batches))), most_samples)) + 1]
+        self.rows = defaultdict[Layer, list[Tensor]](list)  # [position, group, row]: of some groups and rows
+        batches = batches[: int(np.searchsorted(np.cumsum(list(map(samples_in, batches))), _MOST_SAMPLES)) + 1]
         self._positions, self._rng = -(-_POSITIONS // len(batches)), np.random.default_rng(0)
         super().__init__(graph, batches)
-        for layer, influence in self.layers.items():
-            influence.of_outputs = self.of_outputs[layer]
-            influence.of_weights = self.steadied(layer, influence.of_weights)
-            influence.of_centred_weights = self.steadied(layer, influence.of_centred_weights)
-
-    def measure(self, batch: Batch, share: float, leaves: Iterable[Tensor] = ()) -> None:
-        self._filters = {layer: layer.filters().detach().requires_grad_() for layer in self.layers}
-        self._gradient_sums = {layer: self._anchor.new_zeros(layer.columns) for layer in self.layers}
-        for influence in self.layers.values():
-            influence.of_positions.append([])
-        super().measure(batch, share, self._filters.values())
-        for layer, filters in self._filters.items():
-            if filters.grad is not None:
-                self._add_weights(layer, filters.grad)
-
-    def _add_weights(self, layer: Layer, gradient: Tensor) -> None:
-        influence = self.layers[layer]
-        influence.of_weights += squares_by_channel(gradient, 0)
-        if influence.means is not None:
-            groups = layer.window.groups
-            of_means = self._gradient_sums[layer].view(groups, -1, 1) * influence.means.view(groups, 1, -1)
-            centred = gradient - of_means.view(*gradient.shape[:2], *[1] * layer.rank)
-            influence.of_centred_weights += squares_by_channel(centred, 0)
 
     def product(self, node: fx.Node, layer: Layer, x: Tensor) -> Tensor:
-        influence, result = self.layers[layer], layer.product(x, self._filters[layer], layer.bias)
-
-        def note(gradient: Tensor) -> None:
-            self._gradient_sums[layer] += gradient.movedim(layer.channel_axis, -1).reshape(-1, layer.columns).sum(0)
-            influence.of_positions[-1].insert(
-                0, gradient.square().sum(layer.channel_axis).flatten().nan_to_num(0, 0).cpu()
-            )
-
-        result.register_hook(note)
-        if influence.means is None:
-            influence.means = channel_means(layer, [x])
-        if sum(map(len, influence.inputs)) < _POSITIONS:
-            influence.inputs.append(self._sample(layer, x))
-        return self.watched(layer, result)
+        if sum(map(len, self.rows[layer])) < _POSITIONS:
+            self.rows[layer].append(self._sample(layer, x))
+        return super().product(node, layer, x)
 
     def before_rounding(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer not in self.inputs:

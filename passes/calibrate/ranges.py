@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from cimc.analysis.distance import distance_of, float_outputs
-from cimc.ir.graph import Batch, Graph, Stage, samples_in
+from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.harm import harms_of, present_mapping
 from cimc.pipeline.passes import Context, Pass
@@ -15,7 +14,6 @@ from cimc.pipeline.passes import Context, Pass
 _WORTHWHILE = 0.97  # of the harm at the present range
 _TOLERATED = 1.25  # the measured harm afterwards, against what it was
 _JUDGING_BATCHES = 4
-_WIDER = 3  # times the samples that pass through the graph together
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Ranges(Pass):
         wanted = float_outputs(context.float_model(), sample)
         steps = {quantizer: quantizer.log_step.detach().clone() for quantizer in graph.every(Quantizer)}
         before = distance_of(graph, sample, wanted).harm
-        spared = _choose_ranges(graph, _wider_sample(context))
+        spared = _choose_ranges(graph, context.wider_sample())
         # The choice rests on an estimate, which a few samples can mislead. The graph has no ADC yet to show its gain.
         if not distance_of(graph, sample, wanted).harm <= _TOLERATED * (before + max(spared, 0)):
             for quantizer, step in steps.items():
@@ -45,12 +43,6 @@ class Ranges(Pass):
     def refit(self, graph: Graph, context: Context) -> None:
         if not graph.mode.bit_aligned:  # the refit began before this pass, with steps of least squared error
             self.run(graph, context)
-
-
-def _wider_sample(context: Context) -> list[Batch]:
-    """A large model's batches hold few samples, and other data would often pass the ranges that suit those."""
-    few, counts = sum(map(samples_in, context.batches)), np.cumsum([0, *map(samples_in, context.more_batches)])
-    return context.more_batches[: np.searchsorted(counts, _WIDER * few)] if counts[-1] > few else context.batches
 
 
 def _choose_ranges(graph: Graph, batches: list[Batch]) -> float:
