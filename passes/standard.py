@@ -56,9 +56,9 @@ def standard_passes(options: PassOptions) -> Pipeline:
     passes += [Fit(options.pack, limits.arrays), FakeQuant(options.quantize_outputs, options.smooth and options.copies)]
     if options.smooth:
         passes.append(Smooth())
-    passes += [Budget(limits, options.copies), Ranges()]
+    passes += [Budget(limits, options.copies), Ranges(options.quick)]
     if options.reconstruct:
-        passes.append(Reconstruct())
+        passes.append(Reconstruct(options.quick))
     passes += [Lower(), Tile(), FoldGains(options.gains)]
     if options.reconstruct and not options.quick:
         passes.append(Refine())

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -58,3 +59,7 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
             if seen[item.function] > mark.args[0]:
                 item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full sweep visits all that the tests have imported

@@ -1,6 +1,6 @@
 """How far a model's outputs are from the float model's, without labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import evaluating
+from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.execution import Chip
 
 _VOCABULARY = 1000  # from this many, the last axis of a sequence is taken for scores
@@ -17,6 +18,7 @@ _GREATEST_LOGIT = 100  # in the median; larger values are some other quantity
 _SHARE_OF_VALUES = 0.02  # scores might be values to match after all
 _LEAST_PROBABILITY = 1e-20
 _MASKED = 1e8  # values of this size or more stand for a mask
+_PIECE = 2**18  # elements
 _FIRST_CHIP = 2**33  # far from the seeds that `cimc eval` and training use
 
 
@@ -35,7 +37,7 @@ def are_probabilities(output: Tensor) -> bool:
     """Whether scores have been through a softmax, with which models from Keras usually end."""
     if not (output.is_floating_point() and are_scores(output)):
         return False
-    return bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-3).all())
+    return bool(output.numel() and output.min() >= 0 and ((output.sum(-1) - 1).abs() < 1e-3).all())
 
 
 def _logits(probabilities: Tensor) -> Tensor:
@@ -87,8 +89,18 @@ def _weights(output: Tensor) -> Tensor:
 
 
 def _divergence(ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
-    ours, theirs = ((each.clamp(min=-1e30) / temperature).log_softmax(-1) for each in (ours, theirs))
-    return (theirs.exp() * (theirs - ours)).sum(-1).mean() * temperature**2
+    total = ours.new_zeros(())
+    for pair in _in_pieces(ours, theirs):
+        own, wanted = ((each.clamp(min=-1e30) / temperature).log_softmax(-1) for each in pair)
+        total = total + (wanted.exp() * (wanted - own)).sum()
+    return total * temperature**2 / ours.shape[:-1].numel()
+
+
+def _in_pieces(ours: Tensor, theirs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """As [row, last axis]. A language model's scores are far larger than a CPU's cache, and pieces of them are not."""
+    rows = [torch.atleast_2d(each).flatten(0, -2) for each in (ours, theirs)]
+    size = _PIECE // max(1, rows[0].shape[1]) if ours.is_cpu else len(rows[0])
+    return zip(*(each.split(max(1, size)) for each in rows), strict=True)
 
 
 @dataclass(frozen=True)
@@ -112,7 +124,7 @@ def float_outputs(float_graph: Graph, batches: Sequence[Batch]) -> list[list[Ten
 def distance_of(graph: Graph, batches: Sequence[Batch], wanted: Sequence[Sequence[Tensor]], chips: int = 4) -> Distance:
     """On noisy chips, always the same ones, which share the batches. Fewer batches than chips run more than once."""
     harm = errors = power = agreeing = lost = answers = 0.0
-    runs, before = max(chips, len(batches)), graph.mode
+    runs, before = max(chips if graph.calls(ArrayLayer) else 1, len(batches)), graph.mode
     try:
         with evaluating(graph):
             for index in range(runs):
@@ -120,17 +132,19 @@ def distance_of(graph: Graph, batches: Sequence[Batch], wanted: Sequence[Sequenc
                 outputs, floats = graph(*batches[index % len(batches)]), wanted[index % len(batches)]
                 harm += harm_between(outputs, floats).item() / runs
                 pairs = [pair for pair in zip(outputs, floats, strict=True) if pair[1].is_floating_point()]
-                for ours, theirs in pairs:
+                for ours, theirs in (piece for pair in pairs for piece in _in_pieces(*pair)):
                     counted = theirs.abs() < _MASKED
                     errors += (ours - theirs).where(counted, 0).square_().sum().item()
                     power += theirs.where(counted, 0).square_().sum().item()
                 if pairs and are_scores(pairs[0][1]):
                     ours, theirs = pairs[0]
-                    shares = theirs if are_probabilities(theirs) else theirs.softmax(-1)
-                    answer = ours.argmax(-1, keepdim=True)
-                    agreeing += (answer[..., 0] == theirs.argmax(-1)).sum().item()
-                    lost += (shares.amax(-1, keepdim=True) - shares.gather(-1, answer)).sum().item()
-                    answers += answer.numel()
+                    are_shares = are_probabilities(theirs)
+                    for own, wanted_scores in _in_pieces(ours, theirs):
+                        shares = wanted_scores if are_shares else wanted_scores.softmax(-1)
+                        answer = own.argmax(-1, keepdim=True)
+                        agreeing += (answer[:, 0] == wanted_scores.argmax(-1)).sum().item()
+                        lost += (shares.amax(-1, keepdim=True) - shares.gather(-1, answer)).sum().item()
+                        answers += len(answer)
     finally:
         graph.set_mode(before)
     error = (errors / max(power, 1e-30)) ** 0.5

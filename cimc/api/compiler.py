@@ -116,7 +116,7 @@ def compile(
         pack: Let small tiles share arrays.
         smooth: Move outlier channels from inputs into weights where that helps; true by default.
         reconstruct: Refit the weights on `data`, under the chip's noise and rounding; true by default.
-        quick: Leave out the slow pass `refine`, for a first look.
+        quick: For a first look: leave out the slow pass `refine`, and fit a large model to fewer samples.
         gains: How to calibrate the DAC and ADC gains: "least-error", the default, or "maximum".
 
     Returns:

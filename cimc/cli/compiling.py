@@ -54,7 +54,7 @@ def compile_command(
     smooth: Annotated[bool, Option(help="Move outlier channels into the weights where that helps.")] = True,
     reconstruct: Annotated[bool, Option(help="Refit the weights on --data, under noise and rounding.")] = True,
     gains: Annotated[str, Option(help="How to calibrate gains: least-error or maximum.")] = "least-error",
-    quick: Annotated[bool, Option("--quick", help="Leave out the slow pass refine, for a first look.")] = False,
+    quick: Annotated[bool, Option("--quick", help="For a first look: no refine pass, and fewer samples.")] = False,
     dump_dir: Annotated[Path | None, Option(help="Write each pass's IR, diff and error here.")] = None,
     print_after: Annotated[list[str] | None, Option(help="Print the IR after this pass.")] = None,
     stop_after: Annotated[str | None, Option(help="Stop after this pass, and write no build.")] = None,

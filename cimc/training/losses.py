@@ -14,11 +14,14 @@ from cimc.ir.graph import Batch, Graph
 from cimc.ir.model import CompiledModel
 from cimc.ir.subgraphs import training_parts_running
 from cimc.ops.devices import sent_to
+from cimc.ops.rescale import with_gradient
 from cimc.training.labels import Wanted
 from cimc.training.metrics import choose_metric
 from cimc.training.recipe import Recipe
 
 UserLoss = Callable[[Any, Tensor | None], Tensor]  # from the model's output, in its own structure, and the labels
+
+_LEAST_MISMATCH = 1e-4  # blocks that are nearer to float than this have little left to say
 
 WANTED: dict[str, Wanted] = {"auto": "auto", "cross-entropy": "classes", "mse": "values", "l1": "values"}
 
@@ -35,20 +38,29 @@ class Objective:
         # The labels of a user's own loss may mean anything.
         self.metric = None if user_loss else choose_metric(model, data, WANTED[recipe.loss])
 
-    def teacher(self, batch: Batch, labels: Tensor | None) -> list[Tensor] | None:
-        """The float model's outputs, where the loss has a use for them."""
+    def teacher(self, batch: Batch, labels: Tensor | None, **hooks: Any) -> list[Tensor] | None:
+        """The float model's outputs, where the loss has a use for them. `hooks` are those of `Graph.run_nodes`."""
         if not self.recipe.distillation.weight and labels is not None:
             return None
         with torch.no_grad():
-            return widened(self.model.reference(*batch))
+            return widened(self.model.reference(*batch, **hooks))
 
-    def outputs(self, graph: Graph, batch: Batch) -> tuple[list[Tensor], list[Tensor] | None]:
+    def outputs(self, graph: Graph, batch: Batch, **hooks: Any) -> tuple[list[Tensor], list[Tensor] | None]:
         """The graph's outputs; and for the user's own loss those of train mode, where the model has others there."""
         if not (self.user_loss and self.model.signature.training_result):
-            return widened(graph(*batch)), None
+            return widened(graph(*batch, **hooks)), None
         with training_parts_running(graph):
-            outputs, own_outputs = graph.with_training_outputs(*batch)
+            outputs, own_outputs = graph.with_training_outputs(*batch, **hooks)
         return widened(outputs), widened(own_outputs)
+
+    def with_blocks(self, loss: Tensor, mismatch: Tensor) -> Tensor:
+        """The same value, whose gradient also pulls each block toward the float model's.
+
+        Both count by their relative changes, so that the units of the loss do not matter.
+        """
+        distillation = self.recipe.distillation
+        strength = distillation.weight * distillation.blocks * loss.detach().abs()
+        return with_gradient(loss.detach(), loss + strength * (mismatch + _LEAST_MISMATCH).log())
 
     def __call__(
         self,

@@ -17,7 +17,8 @@ _BUILT_IN = Path(__file__).parent / "recipes"
 _DEFAULTS_OF_FORMAT_1 = {
     "stages": {"qat": 0.1},
     "bat": {"gains": "least-error", "gradient": "identity", "frozen_norms": 0.5},
-    "optimizer": {"rate": 0.003, "gain_rate": 0.001},
+    "optimizer": {"step_rate": 0.003, "gain_rate": 0.001},
+    "distillation": {"blocks": 0.0},
 }
 
 Positive = Annotated[float, Field(strict=True, gt=0)]
@@ -40,9 +41,9 @@ class Optimizer(Settings):
     """Adam, with a short warm-up and then a cosine."""
 
     # As a share of each tensor's root mean square, so that it suits any model. It rises for weights below 4 bits.
-    rate: Positive = 0.005
+    rate: Positive = 0.003
     float_rate: Positive = 0.05  # the same, in the float stage
-    step_rate: Share = 0.003  # steps and gains are logarithms, so these two are relative as well
+    step_rate: Share = 0.001  # steps and gains are logarithms, so these two are relative as well
     gain_rate: Share = 0.01
     weight_decay: Share = 0.0
 
@@ -50,6 +51,7 @@ class Optimizer(Settings):
 class Distillation(Settings):
     weight: Fraction = 0.9  # of the float model's outputs against the labels
     temperature: Positive = 2.0
+    blocks: Share = 5.0  # how much a relative change of the blocks' mismatch counts, against one of the loss
 
 
 class Augmentation(Settings):
@@ -84,7 +86,7 @@ class Bat(Settings):
     copies: Count = 1  # above 1, idle arrays of the same chips go to the search, up to this many for each one
     gains: Literal["least-error", "maximum"] | None = None  # None is the rule that the model was compiled with
     gradient: Literal["identity", "clamping"] = "clamping"  # whether the backward pass sees where the ADC clamped
-    frozen_norms: Fraction = 0.1  # the last share of the stage, in which BatchNorm keeps to its running statistics
+    frozen_norms: Fraction = 1.0  # the last share of the stage, in which BatchNorm keeps to its running statistics
 
 
 class Adapters(Settings):

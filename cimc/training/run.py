@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cimc.analysis.blocks import Blocks
 from cimc.data.batches import Labelled
 from cimc.ir.graph import Batch, Graph, Stage
 from cimc.ir.model import CompiledModel, evaluating
@@ -145,13 +146,19 @@ class Run:
         if in_bat and self.total - progress.step <= self.recipe.bat.frozen_norms * (self.total - self.qat_end):
             for norm in graph.every(BatchNorm):
                 norm.eval()
+        distillation, theirs = self.recipe.distillation, Blocks(self.model.reference)
+        by_blocks = bool(distillation.weight and distillation.blocks) and not in_float
         with narrow_gradients(self.feed.device, self.recipe.precision):
-            teacher = None if in_float else self.objective.teacher(batch, labels)
+            teacher = (
+                None if in_float else self.objective.teacher(batch, labels, visit=theirs.visit if by_blocks else None)
+            )
 
         def forward() -> tuple[list[Tensor], Tensor]:
+            ours = Blocks(graph)
             with narrow_gradients(self.feed.device, self.recipe.precision):
-                outputs, own_outputs = self.objective.outputs(graph, batch)
-            return outputs, self.objective(outputs, labels, teacher, own_outputs)
+                outputs, own_outputs = self.objective.outputs(graph, batch, visit=ours.visit if by_blocks else None)
+            loss = self.objective(outputs, labels, teacher, own_outputs)
+            return outputs, self.objective.with_blocks(loss, ours.mismatch(theirs)) if by_blocks else loss
 
         on_chip, rgr = in_bat and graph.stage == Stage.FOLDED, self.recipe.rgr
         self.rgr.engage(not on_chip)

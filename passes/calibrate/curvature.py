@@ -23,7 +23,8 @@ _BLOCK = 576  # rows that can make up for one another; the work grows with it
 _GRADIENTS_A_ROW, _LEAST_GRADIENTS = 16, 256  # wanted for each block
 _MOST_POWER = 10  # of one gradient, against the mean
 _LEAST_DOUBT, _DOUBT = 0.005, 0.1  # the diagonal's share; the second where there is one gradient for each row
-_LEAST_PASSES, _UNSEEN = 4, 1 / 4  # the last passes give the probes
+_LEAST_PASSES = 3
+_UNSEEN = 1 / 4  # of the passes: the last ones, which give the probes
 _LEAST_POSITIONS = 32
 _PROBES = 1024  # of each layer
 
@@ -96,11 +97,12 @@ class Curvature(WeightInfluence):
         repeats = -(-_LEAST_PASSES // len(batches))  # each has a random gradient of its own
         passes = [batch for batch in batches for _ in range(repeats)]
         self._passes, self._done, self._repeats = len(passes), 0, repeats
+        self._probing = max(1, int(_UNSEEN * len(passes)))
         super().__init__(graph, passes, track)
 
     @property
     def _unseen(self) -> bool:
-        return self._done >= self._passes - int(_UNSEEN * self._passes)
+        return self._done >= self._passes - self._probing
 
     def measure(self, batch: Batch, share: float) -> None:
         super().measure(batch, share)
@@ -140,7 +142,7 @@ class Curvature(WeightInfluence):
 
     def _add_probes(self, layer: Layer, gradients: Tensor, sums: Tensor, scales: Tensor) -> None:
         sizes = (gradients.norm(dim=2) * scales).square().flatten()
-        chances = (sizes / sizes.sum().clamp(min=1e-37) * _PROBES / (_UNSEEN * self._passes)).clamp(max=1)
+        chances = (sizes / sizes.sum().clamp(min=1e-37) * _PROBES / self._probing).clamp(max=1)
         drawn = (torch.rand(len(chances)).to(chances.device) < chances).nonzero()[:, 0]
         weights = chances[drawn].rsqrt()
         probes = (

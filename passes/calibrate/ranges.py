@@ -27,6 +27,8 @@ class Ranges(Pass):
     name = "ranges"
     needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
+    quick: bool = False  # of a large model, look at fewer samples
+
     def run(self, graph: Graph, context: Context) -> None:
         if context.guessed:
             return
@@ -34,7 +36,7 @@ class Ranges(Pass):
         wanted = float_outputs(context.float_model(), sample)
         steps = {quantizer: quantizer.log_step.detach().clone() for quantizer in graph.every(Quantizer)}
         before = distance_of(graph, sample, wanted).harm
-        spared = _choose_ranges(graph, context.wider_sample())
+        spared = _choose_ranges(graph, context.batches if self.quick else context.wider_sample())
         # The choice rests on an estimate, which a few samples can mislead. The graph has no ADC yet to show its gain.
         if not distance_of(graph, sample, wanted).harm <= _TOLERATED * (before + max(spared, 0)):
             for quantizer, step in steps.items():

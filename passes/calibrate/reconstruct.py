@@ -34,13 +34,15 @@ class Reconstruct(Pass):
     name = "reconstruct"
     needs, leaves = Stage.QUANTIZED, Stage.QUANTIZED
 
+    quick: bool = False  # of a large model, look at fewer samples
+
     def run(self, graph: Graph, context: Context) -> None:
         if context.guessed:
             return
         # With arrays, `fold-gains` corrects BatchNorm, since only then is the ADC there.
         corrects = any(graph.every(BatchNorm)) and not isinstance(graph.target, AnalogTarget)
         expected = norm_statistics(context.float_model(), context.batches) if corrects else {}
-        curvature = Curvature(graph, context.wider_sample(), context.track)
+        curvature = Curvature(graph, context.batches if self.quick else context.wider_sample(), context.track)
         _Reconstruction(graph, curvature, expected).run(context.batches)
 
     def refit(self, graph: Graph, context: Context) -> None:

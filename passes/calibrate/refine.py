@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
+from cimc.analysis.blocks import Blocks
 from cimc.analysis.distance import distance_of, float_outputs, harm_between
 from cimc.capture.gradients import gradients_everywhere
 from cimc.ir.graph import Batch, Graph, Stage, samples_in
-from cimc.ir.inspection import Inspection
 from cimc.ir.model import evaluating, frozen
-from cimc.ir.values import norm_after, rescale_of
 from cimc.ops.array_layer import ArrayLayer
 from cimc.ops.base import Op
 from cimc.ops.gains import Gains
@@ -133,32 +132,8 @@ def _on_fresh_chips(graph: Graph) -> Iterator[None]:
         yield
 
 
-class _Blocks(Inspection):
-    """Runs a batch, and keeps each block's output by the key of its last op."""
-
-    def __init__(self, graph: Graph, batch: Batch) -> None:
-        super().__init__(graph)
-        self.found: dict[str, Tensor] = {}
-        self._keys = {op: key for key, op in graph.ops.items()}
-        self.outputs = graph.run_nodes([batch], self.visit)[0]
-
-    def unrounded(self, node: fx.Node, values: list[Tensor]) -> None:
-        op, rescale = self.graph.op(node), rescale_of(self.graph, node)
-        last = rescale.norm if rescale and rescale.norm else op
-        if isinstance(last, BatchNorm) or (isinstance(last, Layer) and not norm_after(self.graph, node)):
-            self.found[self._keys[last]] = values[0]
-
-
 def _loss(graph: Graph, float_graph: Graph, batch: Batch) -> Tensor:
+    ours, theirs = Blocks(graph), Blocks(float_graph)
     with torch.no_grad():
-        wanted = _Blocks(float_graph, batch)
-    ours = _Blocks(graph, batch)
-    pairs = ((value, wanted.found.get(key)) for key, value in ours.found.items())
-    errors = [_mismatch(value, theirs) for value, theirs in pairs if theirs is not None and theirs.shape == value.shape]
-    return harm_between(ours.outputs, wanted.outputs) + _OF_BLOCKS * sum(errors) / max(1, len(errors))
-
-
-def _mismatch(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Like the relative squared error, except that shrinking a noisy value does not lower it."""
-    sizes = ours.norm() + 1e-12, theirs.norm() + 1e-12
-    return 2 * (1 - (ours * theirs).sum() / (sizes[0] * sizes[1])) + (sizes[0] / sizes[1]).log().square()
+        wanted = float_graph(*batch, visit=theirs.visit)
+    return harm_between(graph(*batch, visit=ours.visit), wanted) + _OF_BLOCKS * ours.mismatch(theirs)

@@ -1,5 +1,6 @@
 """The `smooth` pass."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ _RANGES = torch.logspace(0, -5, 9, base=2).tolist()  # against the largest value
 _WORTHWHILE = 0.75  # of the estimated harm
 _NEGLIGIBLE = 0.02**2  # as a share of the output's power; smoothing uses up each channel's headroom for other data
 _SAMPLED_ELEMENTS, _LEAST_POSITIONS = 2**17, 64  # of each kind of position
+_ADC_STRIDE = 4  # its error is a smooth function of a position, so fewer of them tell it
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,14 @@ def _choose_factors(quantizer: Quantizer, sample: _Sample, importance: dict[Laye
     """`importance` has that of the columns of each layer that the quantizer feeds."""
     harm = _Harm(quantizer, sample, importance, target)
     candidates = [torch.ones_like(sample.peaks), *_candidates(sample, harm.weight_squares)]
-    harms = list(map(harm.with_factors, candidates))
+    harms: list[float] = []
+    for factors in candidates:
+        harms.append(harm.with_factors(factors, to_beat=min(harms, default=math.inf)))
     best = harms.index(min(harms))
     of_whole_input = (harm.powers @ harm.weight_squares).item()
     quantizer.smoothed = harms[best] < _WORTHWHILE * harms[0] - _NEGLIGIBLE * of_whole_input
-    factors = quantizer.get_buffer("factors")
-    factors.copy_(candidates[best if quantizer.smoothed else 0].view_as(factors))
+    kept = quantizer.get_buffer("factors")
+    kept.copy_(candidates[best if quantizer.smoothed else 0].view_as(kept))
 
 
 class _Harm:
@@ -123,6 +127,7 @@ class _Harm:
         self._cliff = sample.cliff
         self.powers = sample.squares / sample.positions
         self._ordinary = sum(each.shape[1] for each in sample.ordinary)
+        self._for_adc = slice(0, self._ordinary, max(1, min(_ADC_STRIDE, self._ordinary // _LEAST_POSITIONS)))
         self._values, self._gradients = torch.cat([*sample.ordinary, *sample.huge], 1)
         self._magnitudes: dict[Layer, Tensor] = {}  # [group, column, channel]: the largest over the taps
         self.weight_squares = torch.zeros_like(sample.peaks)  # summed for each channel
@@ -132,26 +137,28 @@ class _Harm:
             self._magnitudes[layer] = filters.abs().amax(-1)
             self.weight_squares += filters.square().sum((1, 3)).flatten()
 
-    def with_factors(self, factors: Tensor) -> float:
-        """At the input range that suits them."""
+    def with_factors(self, factors: Tensor, to_beat: float) -> float:
+        """At the input range that suits them, or infinite where it is clear that they are no better than `to_beat`."""
         x, gradients, squares = self._values * factors, self._gradients / factors, self.weight_squares / factors**2
         ranges_and_powers = {layer: self._of_weights(layer, factors) for layer in self._magnitudes}
         huge_sizes = self._values[self._ordinary :].abs().flatten()
-        widest_step, harms = max((self.peaks * factors).max().item(), 1e-30) / self.quantizer.codes[1], []
+        widest_step, least = max((self.peaks * factors).max().item(), 1e-30) / self.quantizer.codes[1], math.inf
         for step in (share * widest_step for share in _RANGES):
             held = (x / step).clamp_(*self.quantizer.codes)
-            codes = held.round()
-            of_rounding = ((codes - held) * gradients).square_().sum() * step**2
             cut = held * step - x
             of_cliff = self._cliff.harm_of(huge_sizes, (cut[self._ordinary :] / factors).flatten())
-            of_clipping = of_cliff.maximum((cut * gradients).sum(1).square().sum() * INPUT_CLIPPING_WEIGHT)
-            of_adc = adc_variance(codes[: self._ordinary], squares, self.quantizer, self._arrays) * step**2
-            of_cells = sum(
-                ranges * range_cost(layer, self.target, power, step)
-                for layer, (ranges, power) in ranges_and_powers.items()
-            )
-            harms.append((of_rounding + of_clipping).item() + of_adc + of_cells)
-        return min(harms)
+            of_clipping = of_cliff.maximum(cut.mul_(gradients).sum(1).square().sum() * INPUT_CLIPPING_WEIGHT).item()
+            if of_clipping >= min(least, to_beat):  # narrower ranges clip more
+                break
+            codes = held.round()
+            harm = of_clipping + held.sub_(codes).mul_(gradients).square_().sum().item() * step**2
+            for layer, (ranges, power) in ranges_and_powers.items():
+                harm += ranges * range_cost(layer, self.target, power, step)
+            if harm < min(least, to_beat):
+                least = min(
+                    least, harm + adc_variance(codes[self._for_adc], squares, self.quantizer, self._arrays) * step**2
+                )
+        return least
 
     def _of_weights(self, layer: Layer, factors: Tensor) -> tuple[float, float]:
         """The sum of its columns' squared ranges, each times its importance; and the input power that they meet."""

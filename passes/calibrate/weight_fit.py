@@ -10,7 +10,7 @@ from cimc.ops.quantizer import Quantizer
 from cimc.passes.calibrate.curvature import Moments, Probes, in_blocks
 
 _BOLDNESS = (0.07, 0.25, 0.6, 1.5, 4)  # factors on what a range costs, tried in turn
-_ITERATIONS, _STIFFNESS = 8, 0.1  # of ADMM; the second is a share of the moments' diagonal
+_ITERATIONS, _STIFFNESS = 6, 0.1  # of ADMM; the second is a share of the moments' diagonal
 _STRIP = 48  # rows rounded between two updates of the rest
 _LEFT_BY_ROUNDING_IN_TURN = 0.4  # of the harm of rounding, typically
 _WORTHWHILE = 0.97  # of the harm
@@ -115,7 +115,7 @@ class _Narrowing:
     def solved(self, cost: float | None) -> tuple[Tensor, Tensor]:
         """v and r, starting from the last solution. Without a cost, r stays as `ranges` has it."""
         for _ in range(_ITERATIONS):
-            wanted = ((self._held - self._debt - self._weights) @ self._pull).add_(self._weights).add_(self._debt)
+            wanted = (self._held.sub(self._debt).sub_(self._weights) @ self._pull).add_(self._weights).add_(self._debt)
             if cost is not None:
                 self._choose_ranges(wanted.abs(), cost)
             self._held = wanted.clamp(-self.ranges, self.ranges)
@@ -123,12 +123,11 @@ class _Narrowing:
         return self._held, self.ranges
 
     def _choose_ranges(self, sizes: Tensor, cost: float) -> None:
-        """Newton's steps toward the range at which cutting more costs what it saves."""
+        """Newton's step toward the range at which cutting more costs what it saves."""
         self.ranges = self.ranges.minimum(0.95 * sizes.amax((1, 3), keepdim=True))
-        for _ in range(2):
-            cut = (sizes > self.ranges).float()
-            count = (cut @ self._stiffness).sum(1, keepdim=True)
-            self.ranges = (cut.mul_(sizes) @ self._stiffness).sum(1, keepdim=True) / (cost + count)
+        cut = torch.gt(sizes, self.ranges, out=torch.empty_like(sizes))
+        count = (cut @ self._stiffness).sum(1, keepdim=True)
+        self.ranges = (cut.mul_(sizes) @ self._stiffness).sum(1, keepdim=True) / (cost + count)
 
 
 def _rounded_in_turn(weights: Tensor, moments: Tensor, steps: Tensor, largest: int) -> Tensor:

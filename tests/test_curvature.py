@@ -1,0 +1,60 @@
+"""What the passes measure by gradients, and the fit that goes by it."""
+
+import pytest
+import torch
+from support import layers_of, relative_error
+from torch import nn
+
+import cimc
+from cimc.analysis.distance import random_direction
+from cimc.passes.calibrate.importance import importance_of
+from cimc.passes.calibrate.weight_influence import WeightInfluence
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 4, 3, padding=1, groups=2)
+
+    def forward(self, x):
+        return self.conv(self.conv(x).tanh())
+
+
+@pytest.mark.parametrize("parts", [1, 6])
+def test_the_harm_of_weights_is_autograds_for_a_layer_that_is_called_twice(parts):
+    class InParts(WeightInfluence):
+        def parts_of(self, layer):
+            return parts
+
+    module, x = Twice().eval(), torch.randn(6, 4, 5, 5) + 1
+    graph = cimc.compile(module, "digital", data=[x], stop_after="fake-quant").graph
+    torch.manual_seed(1)
+    measured = InParts(graph, [(x,)])
+    torch.manual_seed(1)
+    output = module(x)
+    products = (output * random_direction(output)).view(parts, -1).sum(1)
+    gradients = [torch.autograd.grad(each, module.conv.weight, retain_graph=True)[0] for each in products]
+    expected = torch.stack(gradients).square().sum((0, 2, 3, 4)).double() / 2
+    ((layer, influence),) = measured.layers.items()
+    torch.testing.assert_close(influence.of_weights, measured.steadied(layer, expected), rtol=1e-4, atol=0)
+
+
+def test_rounding_spares_what_pooling_adds_up():
+    """The pixels are independent but for a faint tint of each picture, and only that reaches the output."""
+    module = nn.Sequential(nn.Conv2d(4, 16, 3), nn.AdaptiveAvgPool2d(1)).eval()
+    seen, unseen = (torch.randn(128, 4, 24, 24) + 0.15 * torch.randn(128, 4, 1, 1) for _ in range(2))
+    options = {"layers": {"*": {"weight_bits": 3}}, "smooth": False, "quick": True}
+    plain, fitted = (
+        cimc.compile(module, "digital", data=[seen], reconstruct=each, **options) for each in (False, True)
+    )
+    assert relative_error(fitted(unseen), module(unseen)) < 0.65 * relative_error(plain(unseen), module(unseen))
+
+
+def test_the_peaks_of_class_scores_matter_more_than_those_of_plain_values():
+    module = nn.Linear(64, 200, bias=False).eval()
+    x = 30 * module.weight.detach()[torch.randperm(200)[:64]]  # each sample is one class's own pattern
+    found = []
+    for inputs in (x, x.view(8, 8, 64)):  # a short last axis of a sequence is not taken for scores
+        model = cimc.compile(module, "chipA", data=[inputs], copies=False, smooth=False, reconstruct=False)
+        found.append(importance_of(model.graph, [(inputs,)])[layers_of(model)[0]].of_peaks)
+    assert found[0] > 10 and 0.5 < found[1] < 2
