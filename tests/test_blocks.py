@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import layers_of
 from torch import nn
 
 import cimc
@@ -10,8 +11,11 @@ from cimc.analysis.blocks import Blocks
 
 def compiled():
     module, x = nn.Sequential(nn.Linear(12, 24), nn.ReLU(), nn.Linear(24, 2)).eval(), torch.randn(256, 12)
-    pins = {"*": {"weight_bits": 3, "input_bits": 4}}
-    return cimc.compile(module, "digital", data=[x], layers=pins, reconstruct=False), x
+    module[2].weight.data[:, 12:] = 0  # so the output says nothing of half the first layer
+    pins = {"*": {"weight_bits": 8, "input_bits": 8}}
+    model = cimc.compile(module, "digital", data=[x], layers=pins, reconstruct=False)
+    layers_of(model)[0].weight.data[12:] *= 0.5
+    return model, x
 
 
 def blocks_of(model, x):
@@ -34,10 +38,10 @@ def test_the_mismatch_and_its_gradient_are_those_of_the_formula():
 
 def test_training_keeps_the_blocks_near_float_and_logs_the_loss_without_them(any_weights_gain):
     mismatches, first_losses = [], []
-    for blocks in (0, 5):
+    for blocks in (0, 7):
         torch.manual_seed(0)
         model, x = compiled()
         recipe = {"epochs": 40, "held_out": 0, "optimizer": {"rate": 0.02}, "distillation": {"blocks": blocks}}
         first_losses.append(cimc.train(model, [x], recipe | {"kl": {"enabled": False}})[0]["loss"])
         mismatches.append(Blocks.mismatch(*blocks_of(model, x)).item())
-    assert mismatches[1] < 0.9 * mismatches[0] and first_losses[0] == first_losses[1]
+    assert mismatches[1] < 0.3 * mismatches[0] and first_losses[0] == first_losses[1]

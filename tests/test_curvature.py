@@ -6,37 +6,34 @@ from support import layers_of, relative_error
 from torch import nn
 
 import cimc
-from cimc.analysis.distance import random_direction
 from cimc.passes.calibrate.importance import importance_of
 from cimc.passes.calibrate.weight_influence import WeightInfluence
 
 
-class Twice(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(4, 4, 3, padding=1, groups=2)
-
+class Recurrent(nn.RNN):
     def forward(self, x):
-        return self.conv(self.conv(x).tanh())
+        return super().forward(x)[0]
 
 
-@pytest.mark.parametrize("parts", [1, 6])
-def test_the_harm_of_weights_is_autograds_for_a_layer_that_is_called_twice(parts):
+@pytest.mark.parametrize(("recurrent", "parts"), [(False, 1), (False, 6), (True, 6)])
+def test_the_harm_of_weights_is_autograds_also_over_the_steps_of_a_sequence(monkeypatch, recurrent, parts):
     class InParts(WeightInfluence):
         def parts_of(self, layer):
             return parts
 
-    module, x = Twice().eval(), torch.randn(6, 4, 5, 5) + 1
+    if recurrent:
+        module, x = Recurrent(3, 4, batch_first=True).eval(), torch.randn(6, 5, 3)
+    else:
+        module, x = nn.Conv2d(4, 4, 3, padding=1, groups=2).eval(), torch.randn(6, 4, 5, 5) + 1
     graph = cimc.compile(module, "digital", data=[x], stop_after="fake-quant").graph
-    torch.manual_seed(1)
+    monkeypatch.setattr("cimc.passes.calibrate.importance.random_direction", lambda output: output.detach().cos())
     measured = InParts(graph, [(x,)])
-    torch.manual_seed(1)
-    output = module(x)
-    products = (output * random_direction(output)).view(parts, -1).sum(1)
-    gradients = [torch.autograd.grad(each, module.conv.weight, retain_graph=True)[0] for each in products]
-    expected = torch.stack(gradients).square().sum((0, 2, 3, 4)).double() / 2
-    ((layer, influence),) = measured.layers.items()
-    torch.testing.assert_close(influence.of_weights, measured.steadied(layer, expected), rtol=1e-4, atol=0)
+    output, weight = module(x), module.weight_hh_l0 if recurrent else module.weight
+    products = (output * output.detach().cos()).reshape(parts, -1).sum(1)
+    gradients = torch.stack([torch.autograd.grad(each, weight, retain_graph=True)[0] for each in products])
+    layer, influence = measured.layers.popitem()
+    expected = measured.steadied(layer, gradients.flatten(2).square().sum((0, 2)).double() / 2)
+    torch.testing.assert_close(influence.of_weights, expected, rtol=1e-4, atol=0)
 
 
 def test_rounding_spares_what_pooling_adds_up():

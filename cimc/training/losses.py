@@ -53,30 +53,25 @@ class Objective:
             outputs, own_outputs = graph.with_training_outputs(*batch, **hooks)
         return widened(outputs), widened(own_outputs)
 
-    def with_blocks(self, loss: Tensor, mismatch: Tensor) -> Tensor:
-        """The same value, whose gradient also pulls each block toward the float model's.
-
-        Both count by their relative changes, so that the units of the loss do not matter.
-        """
-        distillation = self.recipe.distillation
-        strength = distillation.weight * distillation.blocks * loss.detach().abs()
-        return with_gradient(loss.detach(), loss + strength * (mismatch + _LEAST_MISMATCH).log())
-
     def __call__(
         self,
         outputs: Sequence[Tensor],
         labels: Tensor | None,
         teacher: Sequence[Tensor] | None,
         own_outputs: Sequence[Tensor] | None = None,
+        mismatch: Tensor | None = None,
     ) -> Tensor:
+        """The blocks' `mismatch` adds only to the gradient, by its relative change, so that no unit matters."""
         weight = self.recipe.distillation.weight if labels is not None or self.user_loss else 1
         if teacher is None or weight == 0:
             return self._task(own_outputs or outputs, labels)
+        distilled = self._distilled(outputs, labels, teacher)
+        if mismatch is not None:
+            strength = self.recipe.distillation.blocks * distilled.detach()
+            distilled = with_gradient(distilled.detach(), distilled + strength * (mismatch + _LEAST_MISMATCH).log())
         if weight == 1:
-            return self._distilled(outputs, labels, teacher)
-        return (1 - weight) * self._task(own_outputs or outputs, labels) + weight * self._distilled(
-            outputs, labels, teacher
-        )
+            return distilled
+        return (1 - weight) * self._task(own_outputs or outputs, labels) + weight * distilled
 
     def _task(self, outputs: Sequence[Tensor], labels: Tensor | None) -> Tensor:
         device = outputs[0].device

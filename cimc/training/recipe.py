@@ -51,7 +51,7 @@ class Optimizer(Settings):
 class Distillation(Settings):
     weight: Fraction = 0.9  # of the float model's outputs against the labels
     temperature: Positive = 2.0
-    blocks: Share = 5.0  # how much a relative change of the blocks' mismatch counts, against one of the loss
+    blocks: Share = 7.0  # what a relative change of the blocks' mismatch counts, against one of the outputs'
 
 
 class Augmentation(Settings):

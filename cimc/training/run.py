@@ -157,8 +157,8 @@ class Run:
             ours = Blocks(graph)
             with narrow_gradients(self.feed.device, self.recipe.precision):
                 outputs, own_outputs = self.objective.outputs(graph, batch, visit=ours.visit if by_blocks else None)
-            loss = self.objective(outputs, labels, teacher, own_outputs)
-            return outputs, self.objective.with_blocks(loss, ours.mismatch(theirs)) if by_blocks else loss
+            mismatch = ours.mismatch(theirs) if by_blocks else None
+            return outputs, self.objective(outputs, labels, teacher, own_outputs, mismatch)
 
         on_chip, rgr = in_bat and graph.stage == Stage.FOLDED, self.recipe.rgr
         self.rgr.engage(not on_chip)
