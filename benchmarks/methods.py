@@ -42,9 +42,12 @@ ARMS = {
     "the same with the KL loop": ("W2A2", QAT | {"epochs": 2, "kl": {"enabled": True, "patience": 1}}),
     "uniform weights": ("W3A4", QAT),
     "LGVR weights": ("W2/4A4", QAT),
+    "3 bits from the start, twice as long": ("W3A3", QAT | {"epochs": 2}),
     "noise-only QAT": ("chipA, LGVR", QAT),
     "BAT with the identity gradient": ("chipA, LGVR", {"bat": {"gradient": "identity"}}),
     "BAT": ("chipA, LGVR", {}),
+    "BAT without the blocks": ("chipA, LGVR", {"distillation": {"blocks": 0.0}}),
+    "the same, with batch statistics": ("chipA, LGVR", {"distillation": {"blocks": 0.0}, "bat": {"frozen_norms": 0.1}}),
     "BAT, uniform inputs": ("chipA, uniform", {}),
     "BAT, the search's inputs": ("chipA, search", {}),
 }
@@ -112,6 +115,8 @@ def compiled(mapping):
     match mapping:
         case "W2A2":
             return with_options(digital((2, 2), (2, 2)))
+        case "W3A3":
+            return with_options(digital((3, 3), (3, 3)))
         case "W3A4":
             return with_options(digital((3, 3), (4, 4)))
         case "W2/4A4":

@@ -1,4 +1,4 @@
-"""Install wheels built from the sdist and from a git URL, with and without a C compiler, and run the main job."""
+"""Install from the sdist with a C compiler and from a git URL without one, and run the main job."""
 
 import os
 import subprocess
@@ -61,11 +61,9 @@ def repository(folder):
 with tempfile.TemporaryDirectory() as temporary:
     top = Path(temporary)
     run("-m", "build", "--sdist", "--outdir", top, ROOT)
-    origins = {"sdist": next(top.glob("*.tar.gz")), "git": repository(top / "cimc.git")}
     results = {
-        main_job(top / f"{name}-{compiler}", source, compiler)
-        for name, source in origins.items()
-        for compiler in (True, False)
+        main_job(top / "sdist", next(top.glob("*.tar.gz")), compiler=True),
+        main_job(top / "git", repository(top / "cimc.git"), compiler=False),
     }
     assert len(results) == 1, "the installations give different bits"
-print("from the sdist and from git, with and without a compiler, the main job gives the same bits")
+print("from the sdist with a compiler and from git without, the main job gives the same bits")

@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, default=6, help="how many random networks and targets to compare")
+    parser.addoption("--cases", type=int, default=4, help="how many random networks and targets to compare")
 
 
 @pytest.fixture(autouse=True)

@@ -76,7 +76,7 @@ CASES = {
         for name in CASES
     ],
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_every_weight_goes_on_arrays_and_the_engines_agree_at_other_sizes(tmp_path, name):
     config, inputs = CASES[name]
     module = getattr(transformers, name)(config()).eval()

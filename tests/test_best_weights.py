@@ -98,8 +98,8 @@ def test_a_rate_of_3_leaves_the_build_as_it_was_and_the_last_lines_say_so(cli):
     assert verdict.startswith("nothing was gained")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"bat": {"copies": 4}}, {"stages": {"float": 0.5}}])
-@pytest.mark.slow_after(1)
 def test_going_back_undoes_new_tiles_and_a_changed_float_model(task, tmp_path, monkeypatch, change):
     model = cimc.compile(task[0], chip(array={"rows": 24, "per_chip": 6}), data=task[1])
     monkeypatch.setattr(Score, "gains_on", lambda self, start: False)

@@ -11,13 +11,16 @@ from support import ROOT
 from cimc.training.recipe import find_recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = ("training", "analysis", "measuring", "language", "zoo", "targets")
 
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES)) for page in PAGES]
+)
 def test_a_pages_commands_and_code_run(cli, page):
     scope = {}
     for language, text in blocks(page):
@@ -48,6 +51,7 @@ def test_links_lead_somewhere():
             )
 
 
+@pytest.mark.slow
 def test_the_example_of_ones_own_loop(cli):
     assert (
         runpy.run_path(ROOT / "examples" / "own_loop.py")["result"]["mean"] > 0.75

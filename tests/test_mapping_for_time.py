@@ -150,6 +150,7 @@ def test_impossible_positions_are_refused(target, positions, message):
     assert_refused(message, cimc.compile, nn.Conv2d(3, 8, 3), target, layers=pins, **FIRST_LOOK)
 
 
+@pytest.mark.slow
 def test_the_front_is_drawn_and_a_point_of_it_is_built(cli):
     cimc.export(cimc.compile(nn.Conv2d(3, 8, 3).eval(), "chipA", **FIRST_LOOK), "b")
     np.save("x.npy", X.numpy())

@@ -116,6 +116,7 @@ class Counting(Simulator):
         super().program(array, tile, cells)
 
 
+@pytest.mark.slow
 def test_later_layers_make_up_for_one_chips_errors(cli):
     module, batches, unseen = four_classes()
     faulty = chip(device={"adc_offset": 0.8, "adc_gain": 0.15}, name="faulty")

@@ -66,7 +66,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_an_example_survives_every_step(name, cli, tmp_path):
     step, activation, has_acted = EXAMPLES[name]
     module = settled(Net(activation), X)

@@ -71,6 +71,7 @@ def test_several_budgets_hold_together_and_more_buys_more(learnt):
     assert errors[1] < errors[0]
 
 
+@pytest.mark.slow
 def test_a_tighter_loss_costs_more_and_an_impossible_one_is_refused(learnt):
     module, batches, _ = learnt
     loose, tight = (cimc.compile(module, HARSH, data=batches, budget=f"loss={loss}", quick=True) for loss in (15, 2))

@@ -63,6 +63,7 @@ def test_each_stage_runs_alone(task, model, compiled, stages, any_weights_gain):
     assert widths(model) == widths(compiled) and all(each.mode.bit_aligned for each in layers_of(model))
 
 
+@pytest.mark.slow
 def test_an_untrained_model_learns_in_the_float_stage_and_a_guess_is_replaced(task):
     data = [(50 * x, y) for x, y in task[1]]
     model = cimc.compile(mlp(), "chipB")
@@ -211,7 +212,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("after", [3, 5, 10, 15, 19])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_a_resumed_run_equals_an_unbroken_one(unbroken, tmp_path, monkeypatch, after):
     start, loader, recipe, log, weights = unbroken
     monkeypatch.setattr("cimc.training.checkpointer._CHECKPOINT_SECONDS", 0)
@@ -244,6 +245,7 @@ def test_a_nan_gradient_stops_the_run_before_it_is_applied(task, model):
     assert all(each.isfinite().all() for each in model.parameters())
 
 
+@pytest.mark.slow
 def test_pinned_gains_do_not_train(task, any_weights_gain):
     model = cimc.compile(task[0], "chipA", data=task[1], layers={"3": {"adc_level": 5, "dac_level": 2}})
     cimc.train(model, task[1], {"epochs": 2, "optimizer": {"gain_rate": 0.5}})
