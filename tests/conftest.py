@@ -63,3 +63,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full sweep visits all that the tests have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

@@ -26,6 +26,8 @@ from cimc.runtime import Device, Simulator, TileRecord
 from cimc.runtime.guard import Guarded
 from cimc.runtime.layers import ProgrammedLayers
 
+_HARM_AT_USUAL_PACE, _MOST_PACE = 0.1, 10.0  # larger errors need the weights to move further
+
 
 def tune_on_chip(
     model: CompiledModel,
@@ -68,11 +70,12 @@ def tune_on_chip(
         batches, held_out = inputs_on(graph.device, sample.more), inputs_on(graph.device, sample.held_out)
         wanted, state = float_outputs(model.reference, batches), _copy_of(graph)
         before = _judged(model, device(), held_out)
+        pace = min(max(1.0, (before["harm"] / _HARM_AT_USUAL_PACE) ** 0.5), _MOST_PACE)
         ends = sorted({-(-(len(stages) - 1) * step // rounds) for step in range(1, rounds + 1)})
         for end in track(ends, "rounds", len(ends)):
             fixed = [node for stage in stages[:end] for node in stage]
             _tune_later_layers(
-                graph, fixed, _on_chip(model, device(), fixed, batches)[1], batches, wanted, epochs, track
+                graph, fixed, _on_chip(model, device(), fixed, batches)[1], batches, wanted, epochs, pace, track
             )
         after = _judged(model, device(), held_out)
     if kept := after["harm"] < before["harm"]:
@@ -139,6 +142,7 @@ def _tune_later_layers(
     batches: Sequence[Batch],
     wanted: Sequence[Sequence[Tensor]],
     epochs: int,
+    pace: float,
     track: Track,
 ) -> None:
     def loss_at(step: int) -> Tensor:
@@ -148,7 +152,7 @@ def _tune_later_layers(
     layers = [graph.op(node) for node in fixed]
     ops = [*layers, *(link for layer in layers for link in layer.links())]
     with frozen(parameter for op in ops for parameter in op.parameters()):
-        descend(graph, loss_at, epochs * len(batches), track)
+        descend(graph, loss_at, epochs * len(batches), track, pace)
 
 
 def _judged(model: CompiledModel, device: Device, batches: Sequence[Batch]) -> dict[str, Any]:

@@ -77,10 +77,12 @@ class RefineDigital(Refine):
     needs = leaves = Stage.QUANTIZED
 
 
-def descend(graph: Graph, loss_at: Callable[[int], Tensor], steps: int, track: Track) -> None:
-    """Move the layers, steps and BatchNorm a little down a loss, with new noise at each step."""
+def descend(graph: Graph, loss_at: Callable[[int], Tensor], steps: int, track: Track, pace: float = 1.0) -> None:
+    """Move the layers, steps and BatchNorm a little down a loss, with new noise at each step. `pace` is on all rates."""
     optimizer = torch.optim.Adam(_parameter_groups(graph), betas=(0.9, 0.99), eps=1e-12, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 5) * (1 - step / steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: pace * min(1, (step + 1) / 5) * (1 - step / steps)
+    )
     with _on_fresh_chips(graph):
         for step in track(range(steps), "refining", steps):
             loss_at(step).backward()
