@@ -20,6 +20,7 @@ from cimc.training.losses import Objective
 _LEAST_CHIPS = 4  # fewer batches than this are scored more than once
 _FIRST_CHIP = 2**32  # far from the seeds that `cimc eval` uses
 _STANDARD_ERRORS = 2
+_TEMPERATURE = 4
 _MASKED = -1e4  # stands for a logit of minus infinity
 
 
@@ -150,10 +151,11 @@ def _rescaled_divergence(
 ) -> float:
     """The summed KL divergence from the float model, once the logits have the size of its own.
 
-    It shows what a count of hits would need thousands of samples for.
+    It shows what a count of hits would need thousands of samples for. Both are softened, since the float model is sure
+    of the samples that it has learnt, and the few others would decide alone.
     """
     counted = reading.classes(outputs, labels) != IGNORED
     logits = (reading.scores(side).cpu()[counted].double().clamp(min=_MASKED) for side in (outputs, teacher))
-    ours, theirs = (each - each.mean(1, keepdim=True) for each in logits)
+    ours, theirs = ((each - each.mean(1, keepdim=True)) / _TEMPERATURE for each in logits)
     ours, theirs = (ours * (theirs.norm() / ours.norm().clamp(min=1e-300))).log_softmax(1), theirs.log_softmax(1)
     return (theirs.exp() * (theirs - ours)).sum().item()
