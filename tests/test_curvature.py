@@ -55,3 +55,18 @@ def test_the_peaks_of_class_scores_matter_more_than_those_of_plain_values():
         model = cimc.compile(module, "chipA", data=[inputs], copies=False, smooth=False, reconstruct=False)
         found.append(importance_of(model.graph, [(inputs,)])[layers_of(model)[0]].of_peaks)
     assert found[0] > 10 and 0.5 < found[1] < 2
+
+
+def test_inputs_far_from_zero_are_fitted_too():
+    module, x = nn.Linear(300, 8).eval(), 3000 + torch.randn(600, 4) @ torch.randn(4, 300)
+    options = {"layers": {"*": {"weight_bits": 3}}, "smooth": False, "quick": True}
+    plain, fitted = (cimc.compile(module, "digital", data=[x], reconstruct=each, **options) for each in (False, True))
+    assert relative_error(fitted(x), module(x)) < 0.5 * relative_error(plain(x), module(x))
+
+
+def test_a_channel_that_the_sample_leaves_silent_keeps_its_filter():
+    module, x = nn.Conv2d(8, 8, 5, groups=8, bias=False).eval(), torch.rand(64, 8, 12, 12)
+    module.weight.data[1:, 0, 0, 0] = 1.0  # so that narrowing pays
+    x[:, 0] = 0
+    layer = layers_of(cimc.compile(module, "chipA", data=[x], copies=False, smooth=False, quick=True))[0]
+    assert relative_error(layer.filters()[0], module.weight[0]) < 0.2

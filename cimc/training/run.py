@@ -148,10 +148,9 @@ class Run:
                 norm.eval()
         distillation, theirs = self.recipe.distillation, Blocks(self.model.reference)
         by_blocks = bool(distillation.weight and distillation.blocks) and not in_float
+        watching = theirs.visit if by_blocks else None
         with narrow_gradients(self.feed.device, self.recipe.precision):
-            teacher = (
-                None if in_float else self.objective.teacher(batch, labels, visit=theirs.visit if by_blocks else None)
-            )
+            teacher = None if in_float else self.objective.teacher(batch, labels, visit=watching)
 
         def forward() -> tuple[list[Tensor], Tensor]:
             ours = Blocks(graph)

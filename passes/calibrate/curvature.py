@@ -23,6 +23,7 @@ _BLOCK = 576  # rows that can make up for one another; the work grows with it
 _GRADIENTS_A_ROW, _LEAST_GRADIENTS = 16, 256  # wanted for each block
 _MOST_POWER = 10  # of one gradient, against the mean
 _LEAST_DOUBT, _DOUBT = 0.005, 0.1  # the diagonal's share; the second where there is one gradient for each row
+_MOST_OF_MEANS = 100  # against the trace; in float32, more would drown the rest
 _LEAST_PASSES = 3
 _UNSEEN = 1 / 4  # of the passes: the last ones, which give the probes
 _LEAST_POSITIONS = 32
@@ -65,15 +66,18 @@ class Moments:
         That keeps a fit near the float weights in the directions that the sample hardly covers. Unless a BatchNorm
         will make up for a shift of the output's mean, that shift counts on top.
         """
-        traces = self._sums.diagonal(0, -1, -2).sum((1, 2)).view(-1, 1, 1, 1).clamp(min=1e-30)
-        moments = self._sums / traces
-        doubt = _LEAST_DOUBT + _DOUBT * moments.shape[3] / min(self._gradients, self.positions)
+        traces = self._sums.diagonal(0, -1, -2).sum((1, 2)).view(-1, 1, 1, 1)
+        blocks, size = self._sums.shape[1:3]
+        # A group that the sample says nothing of is taken to have even and independent inputs.
+        moments = (self._sums / traces).where(traces > 0, torch.eye(size) / (blocks * size))
+        doubt = _LEAST_DOUBT + _DOUBT * size / min(self._gradients, self.positions)
         diagonal = moments.diagonal(0, -1, -2)
-        diagonal.add_(diagonal + 1 / diagonal[0].numel(), alpha=doubt / 2)
+        diagonal.add_(diagonal + 1 / (blocks * size), alpha=doubt / 2)
         moments /= 1 + doubt
         if not mean_is_free:
             means = in_blocks(self.means[:, None])
-            moments += self._of_means / traces * (means.mT @ means)
+            most = _MOST_OF_MEANS / means.square().sum((1, 2, 3), keepdim=True).clamp(min=1e-30)
+            moments += (self._of_means / traces.clamp(min=1e-30)).minimum(most) * (means.mT @ means)
         return moments
 
 
@@ -129,9 +133,8 @@ class Curvature(WeightInfluence):
         if layer.weight_quantizer:
             # A column's errors grow with its step, so that is what it counts by.
             steps = layer.weight_quantizer.step().detach()
-            (self._add_probes if self._unseen else self._add_moments)(
-                layer, centred.flatten(2), sums, steps / steps.max()
-            )
+            add = self._add_probes if self._unseen else self._add_moments
+            add(layer, centred.flatten(2), sums, steps / steps.max())
 
     def _add_moments(self, layer: Layer, gradients: Tensor, sums: Tensor, scales: Tensor) -> None:
         groups = layer.window.groups

@@ -155,9 +155,8 @@ class _Harm:
             for layer, (ranges, power) in ranges_and_powers.items():
                 harm += ranges * range_cost(layer, self.target, power, step)
             if harm < min(least, to_beat):
-                least = min(
-                    least, harm + adc_variance(codes[self._for_adc], squares, self.quantizer, self._arrays) * step**2
-                )
+                of_adc = adc_variance(codes[self._for_adc], squares, self.quantizer, self._arrays) * step**2
+                least = min(least, harm + of_adc)
         return least
 
     def _of_weights(self, layer: Layer, factors: Tensor) -> tuple[float, float]:

@@ -103,13 +103,18 @@ def _as_stored(steps: Tensor) -> Tensor:
     return steps.log().double().exp().float()
 
 
+def _inverse(moments: Tensor) -> Tensor:
+    """In float64, as the moments' directions differ in size by millions."""
+    return torch.cholesky_inverse(torch.linalg.cholesky(moments.double()))
+
+
 class _Narrowing:
     """For each column, the v and r that minimise `(v - w)ᵀ moments (v - w) + cost · r²` with `|v| ≤ r`, by ADMM."""
 
     def __init__(self, weights: Tensor, moments: Tensor, ranges: Tensor) -> None:
         stiffness = _STIFFNESS * moments.diagonal(0, -1, -2)
         self._weights, self.ranges, self._stiffness = weights, ranges, stiffness[..., None]
-        self._pull = self._stiffness * torch.cholesky_inverse(torch.linalg.cholesky(moments + stiffness.diag_embed()))
+        self._pull = self._stiffness * _inverse(moments + stiffness.diag_embed()).float()
         self._held, self._debt = weights.clamp(-ranges, ranges), torch.zeros_like(weights)
 
     def solved(self, cost: float | None) -> tuple[Tensor, Tensor]:
@@ -132,7 +137,7 @@ class _Narrowing:
 
 def _rounded_in_turn(weights: Tensor, moments: Tensor, steps: Tensor, largest: int) -> Tensor:
     """Round row by row, and let the later rows absorb each error (as GPTQ does). Returns the values before rounding."""
-    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(moments)), upper=True)
+    factor = torch.linalg.cholesky(_inverse(moments), upper=True).float()
     factor = factor / factor.diagonal(0, -1, -2)[..., None]
     values = (weights / steps).mT.contiguous()
     for first in range(0, values.shape[2], _STRIP):
