@@ -46,8 +46,6 @@ ARMS = {
     "noise-only QAT": ("chipA, LGVR", QAT),
     "BAT with the identity gradient": ("chipA, LGVR", {"bat": {"gradient": "identity"}}),
     "BAT": ("chipA, LGVR", {}),
-    "BAT without the blocks": ("chipA, LGVR", {"distillation": {"blocks": 0.0}}),
-    "the same, with batch statistics": ("chipA, LGVR", {"distillation": {"blocks": 0.0}, "bat": {"frozen_norms": 0.1}}),
     "BAT, uniform inputs": ("chipA, uniform", {}),
     "BAT, the search's inputs": ("chipA, search", {}),
 }
