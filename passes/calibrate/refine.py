@@ -78,7 +78,7 @@ class RefineDigital(Refine):
 
 
 def descend(graph: Graph, loss_at: Callable[[int], Tensor], steps: int, track: Track, pace: float = 1.0) -> None:
-    """Move the layers, steps and BatchNorm a little down a loss, with new noise at each step. `pace` is on all rates."""
+    """Move the layers, steps and BatchNorm a little down a loss, with new noise at each step. `pace` scales rates."""
     optimizer = torch.optim.Adam(_parameter_groups(graph), betas=(0.9, 0.99), eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: pace * min(1, (step + 1) / 5) * (1 - step / steps)
